@@ -16,8 +16,8 @@ import psutil
 from trainlaunch.cluster import wire
 from trainlaunch.cluster.leader import Leader
 from trainlaunch.cluster.link import Tie
-from trainlaunch.environment.settings import Settings
-from trainlaunch.messages import Done, Ready, Start, Verdict
+from trainlaunch.cluster.messages import Done, Ready, Start, Verdict
+from trainlaunch.model.settings import Settings
 
 KEY = "ecdsa-sha2-nistp256 " + "A" * 140
 

@@ -10,14 +10,14 @@ import threading
 from typing import Any, Callable, Mapping, Sequence
 
 from sagemaker_training import environment, errors
-from trainlaunch.entry import EntryPoint
-from trainlaunch.environment import Environment
-from trainlaunch.errors import LaunchError
-from trainlaunch.job import Job
-from trainlaunch.outcome import Failure, Outcome
-from trainlaunch.plan import Command, Plan
+from trainlaunch.host.supervisor import Supervisor
+from trainlaunch.job.job import Job
+from trainlaunch.model.entry_point import EntryPoint
+from trainlaunch.model.environment import Environment
+from trainlaunch.model.errors import LaunchError
+from trainlaunch.model.outcome import Failure, Outcome
+from trainlaunch.model.plan import Command, Plan
 from trainlaunch.runners.base import ProcessRunner, Runner
-from trainlaunch.supervision.supervisor import Supervisor
 
 
 def load(

@@ -9,15 +9,16 @@ import time
 from typing import TYPE_CHECKING, Any, Mapping
 
 from sagemaker_training import mapping
-from trainlaunch import environment as _core
-from trainlaunch.environment import arguments as _arguments
-from trainlaunch.environment import config_files as _files
-from trainlaunch.environment import devices as _devices
-from trainlaunch.environment import exports as _exports
-from trainlaunch.environment import hyperparameters as _hyperparameters
-from trainlaunch.environment.settings import SWITCHES as _SWITCHES
-from trainlaunch.environment.settings import Settings as _Settings
-from trainlaunch.environment.settings import load_settings as _load_settings
+from trainlaunch.model import arguments as _arguments
+from trainlaunch.model import environment as _core
+from trainlaunch.model import hyperparameters as _hyperparameters
+from trainlaunch.model.settings import Settings as _Settings
+from trainlaunch.platforms import config_files as _files
+from trainlaunch.platforms import toolkit_variables as _exports
+from trainlaunch.platforms.settings import load_settings as _load_settings
+from trainlaunch.platforms.toolkit import SWITCHES as _SWITCHES
+from trainlaunch.system import devices as _devices
+from trainlaunch.system import programs as _programs
 
 BASE_PATH_ENV = "SAGEMAKER_BASE_DIR"
 SAGEMAKER_BASE_PATH = "/opt/ml"
@@ -117,11 +118,11 @@ def num_neurons(instance_type: str) -> int:
 
 
 def validate_smddprun() -> bool:
-    return bool(_devices.find_program("smddprun", os.environ))
+    return bool(_programs.find_program("smddprun", os.environ))
 
 
 def validate_smddpmprun() -> bool:
-    return bool(_devices.find_program("smddpmprun", os.environ))
+    return bool(_programs.find_program("smddpmprun", os.environ))
 
 
 def write_env_vars(env_vars: Mapping[str, str] | None = None) -> None:
@@ -161,7 +162,7 @@ class Environment(mapping.MappingMixin):
         for distribution, switch in _SWITCHES.items():
             if bool(parameters.get(switch)) != (distribution in wanted):
                 parameters[switch] = distribution in wanted
-        os.environ.update(_exports.job_identity(self._core))
+        os.environ.update(self._core.platform.job_variables(self._core))
 
     if TYPE_CHECKING:
 
@@ -175,7 +176,7 @@ class Environment(mapping.MappingMixin):
         return _exports.sm_variables(dict(self), typed, os.environ)
 
     def sagemaker_s3_output(self) -> Any:
-        return self._core.option("sagemaker_s3_output")
+        return self._core.option("intermediate_destination").value
 
     def get_current_instance_group(self) -> Any:
         return self.current_instance_group

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from trainlaunch.outcome import Failure as _Failure
+from trainlaunch.model.outcome import Failure as _Failure
 
 
 class ClientError(Exception):

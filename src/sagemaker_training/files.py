@@ -9,8 +9,8 @@ import tempfile
 from typing import Any, Iterator
 
 from sagemaker_training import environment, process
+from trainlaunch.platforms.result_files import ResultFiles as _ResultFiles
 from trainlaunch.staging import fetch as _fetch
-from trainlaunch.supervision.result_files import ResultFiles as _ResultFiles
 
 
 def write_success_file() -> None:

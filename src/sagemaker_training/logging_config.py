@@ -6,7 +6,7 @@ import logging
 import shlex
 from typing import Mapping, Sequence
 
-from trainlaunch.masking import Masker as _Masker
+from trainlaunch.diagnosis.masking import Masker as _Masker
 
 
 def get_logger() -> logging.Logger:

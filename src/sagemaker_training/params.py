@@ -1,10 +1,9 @@
 """The names of the hyperparameters and variables that SageMaker's SDKs send."""
 
-from trainlaunch.environment import hyperparameters as _hyperparameters
-from trainlaunch.environment.settings import SWITCHES as _SWITCHES
+from trainlaunch.platforms import toolkit as _toolkit
 
-SAGEMAKER_PREFIX = _hyperparameters.PREFIX
-SAGEMAKER_HYPERPARAMETERS = _hyperparameters.RESERVED
+SAGEMAKER_PREFIX = _toolkit.PREFIX
+SAGEMAKER_HYPERPARAMETERS = _toolkit.RESERVED
 
 # Hyperparameters
 DEFAULT_MODULE_NAME_PARAM = "default_user_module_name"
@@ -24,10 +23,10 @@ TUNING_METRIC_PARAM = "_tuning_objective_metric"
 USER_PROGRAM_PARAM = "sagemaker_program"
 
 # Switches
-MPI_ENABLED = _SWITCHES["mpi"]
-MULTI_WORKER_MIRRORED_STRATEGY_ENABLED = _SWITCHES["multi_worker_mirrored_strategy"]
-PARAMETER_SERVER_ENABLED = _SWITCHES["parameter_server"]
-PYTORCH_XLA_MULTI_WORKER_ENABLED = _SWITCHES["pytorch_xla"]
+MPI_ENABLED = _toolkit.SWITCHES["mpi"]
+MULTI_WORKER_MIRRORED_STRATEGY_ENABLED = _toolkit.SWITCHES["multi_worker_mirrored_strategy"]
+PARAMETER_SERVER_ENABLED = _toolkit.SWITCHES["parameter_server"]
+PYTORCH_XLA_MULTI_WORKER_ENABLED = _toolkit.SWITCHES["pytorch_xla"]
 
 # Variables
 CURRENT_HOST_ENV = "CURRENT_HOST"

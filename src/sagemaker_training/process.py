@@ -7,18 +7,17 @@ import os
 import sys
 from typing import Any, Iterator, Mapping, Sequence
 
-from sagemaker_training import _jobs, environment, errors
-from trainlaunch import entry as _entry
-from trainlaunch.environment import Environment as _Environment
-from trainlaunch.environment import arguments as _arguments
-from trainlaunch.environment import exports as _exports
-from trainlaunch.environment.hyperparameters import to_variable as _to_variable
-from trainlaunch.errors import LaunchError as _LaunchError
-from trainlaunch.outcome import Failure as _Failure
-from trainlaunch.plan import Command as _Command
+from sagemaker_training import _jobs, environment, errors, params
+from trainlaunch.model import arguments as _arguments
+from trainlaunch.model import entry_point as _entry
+from trainlaunch.model.environment import Environment as _Environment
+from trainlaunch.model.errors import LaunchError as _LaunchError
+from trainlaunch.model.hyperparameters import to_variable as _to_variable
+from trainlaunch.model.outcome import Failure as _Failure
+from trainlaunch.model.plan import Command as _Command
+from trainlaunch.platforms import toolkit_variables as _exports
 from trainlaunch.runners import base as _base
-from trainlaunch.runners.host import PROCESSES_PER_HOST as _PROCESSES_PER_HOST
-from trainlaunch.runners.selection import choose_runner as _choose_runner
+from trainlaunch.runners.registry import choose_runner as _choose_runner
 from trainlaunch.staging import entry_points as _entry_points
 
 DEFAULT_ERROR_CLASS = errors.ExecuteUserScriptError
@@ -152,7 +151,7 @@ class ProcessRunner:
         return _base.ProcessRunner()
 
     def _hyperparameters(self) -> dict[str, Any]:
-        return {_PROCESSES_PER_HOST: self._processes_per_host}
+        return {params.MPI_PROCESSES_PER_HOST: self._processes_per_host}
 
     def _resources(self) -> dict[str, Any]:
         return {}
@@ -183,7 +182,7 @@ class ProcessRunner:
 
 def _restyled(arguments: Sequence[str], env: _Environment) -> list[str]:
     """Containers know one style, so take their pairs apart again. They may have changed a value."""
-    typed, style = _exports.script_values(env), env.settings.arg_style
+    typed, style = env.hyperparameters_as_typed, env.settings.arg_style
     names = {_arguments.to_arguments({name: ""})[0]: name for name in typed}
     if len(arguments) % 2 == 0 and all(option in names for option in arguments[::2]):
         values = {names[option]: text for option, text in zip(arguments[::2], arguments[1::2])}

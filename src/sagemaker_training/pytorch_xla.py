@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any, Mapping, Sequence
 
 from sagemaker_training import _jobs, errors, process
-from trainlaunch.environment import Environment as _Environment
-from trainlaunch.outcome import Failure as _Failure
+from trainlaunch.model.environment import Environment as _Environment
+from trainlaunch.model.outcome import Failure as _Failure
 from trainlaunch.runners import torch as _torch
 
 

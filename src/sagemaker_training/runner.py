@@ -15,7 +15,8 @@ from sagemaker_training import (
     smdataparallel,
     torch_distributed,
 )
-from trainlaunch.runners import host as _host
+from trainlaunch.platforms.toolkit_variables import look_up as _look_up
+from trainlaunch.runners import probes as _host
 
 
 class RunnerType(enum.Enum):
@@ -54,7 +55,7 @@ def get(
             _host.processes_per_host(env),
         )
     hosts, host = list(env.distribution_hosts or env.hosts), env.current_host
-    interface = env.option(params.SAGEMAKER_NETWORK_INTERFACE_NAME, env.network_interface)
+    interface = _look_up(env, params.SAGEMAKER_NETWORK_INTERFACE_NAME, env.network_interface)
     instance_type = _host.instance_type(env)
     chosen: process.ProcessRunner
     if identifier is RunnerType.Process or host not in hosts:
@@ -66,12 +67,12 @@ def get(
     elif identifier is RunnerType.PyTorchXLA:
         chosen = pytorch_xla.PyTorchXLARunner(*entry, env.leader, host, hosts, env.devices.gpus)
     elif identifier is RunnerType.SMDataParallel:
-        options = env.option(params.SMDATAPARALLEL_CUSTOM_MPI_OPTIONS, "")
+        options = env.option("dataparallel_options").text()
         chosen = smdataparallel.SMDataParallelRunner(*entry, env.leader, hosts, options, interface)
     elif env.is_leader:
         options, total = (
-            env.option(params.MPI_CUSTOM_OPTIONS, ""),
-            env.option(params.MPI_NUM_PROCESSES),
+            env.option("mpi_options").text(),
+            env.option("total_processes").value,
         )
         chosen = mpi.MasterRunner(
             *entry,

@@ -8,8 +8,8 @@ import signal
 import sys
 import threading
 
-from trainlaunch.cli.report import run_and_report as _run_and_report
-from trainlaunch.supervision import stops as _stops
+from trainlaunch.job.container import run_and_report as _run_and_report
+from trainlaunch.system import signals as _stops
 
 SUCCESS_CODE = 0
 DEFAULT_FAILURE_CODE = 1

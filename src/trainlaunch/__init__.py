@@ -3,27 +3,30 @@
 The names in ``__all__`` and the module ``trainlaunch.tf_config`` are the whole public API.
 """
 
+import importlib
+from typing import TYPE_CHECKING
+
 __version__ = "0.1.0"
 
-# Names load on first use, so a script that wants only the Environment pays for nothing else.
-_HOMES = {
-    "Channel": "environment",
-    "Command": "plan",
-    "EntryPoint": "entry",
-    "Environment": "environment",
+# Names load on first use, so that `train` can start its init before it imports the rest.
+_MODULES = {
+    "Channel": "model.environment",
+    "Command": "model.plan",
+    "EntryPoint": "model.entry_point",
+    "Environment": "model.environment",
     "Facts": "runners.base",
-    "Failure": "outcome",
-    "InstanceGroup": "environment",
-    "Job": "job",
-    "LaunchError": "errors",
+    "Failure": "model.outcome",
+    "InstanceGroup": "model.environment",
+    "Job": "job.job",
+    "LaunchError": "model.errors",
     "MPIRunner": "runners.mpi.runner",
-    "Outcome": "outcome",
+    "Outcome": "model.outcome",
     "ParameterServerRunner": "runners.dmlc",
-    "Plan": "plan",
+    "Plan": "model.plan",
     "ProcessRunner": "runners.base",
     "Runner": "runners.base",
     "TorchRunner": "runners.torch",
-    "choose_runner": "runners.selection",
+    "choose_runner": "runners.registry",
     "main": "cli",
 }
 
@@ -48,23 +51,22 @@ __all__ = [
     "main",
 ]
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     from trainlaunch.cli import main
-    from trainlaunch.entry import EntryPoint
-    from trainlaunch.environment import Channel, Environment, InstanceGroup
-    from trainlaunch.errors import LaunchError
-    from trainlaunch.job import Job
-    from trainlaunch.outcome import Failure, Outcome
-    from trainlaunch.plan import Command, Plan
+    from trainlaunch.job.job import Job
+    from trainlaunch.model.entry_point import EntryPoint
+    from trainlaunch.model.environment import Channel, Environment, InstanceGroup
+    from trainlaunch.model.errors import LaunchError
+    from trainlaunch.model.outcome import Failure, Outcome
+    from trainlaunch.model.plan import Command, Plan
     from trainlaunch.runners.base import Facts, ProcessRunner, Runner
     from trainlaunch.runners.dmlc import ParameterServerRunner
     from trainlaunch.runners.mpi.runner import MPIRunner
-    from trainlaunch.runners.selection import choose_runner
+    from trainlaunch.runners.registry import choose_runner
     from trainlaunch.runners.torch import TorchRunner
 else:
 
     def __getattr__(name: str) -> object:
-        if name not in _HOMES:
+        if name not in _MODULES:
             raise AttributeError(f"module 'trainlaunch' has no attribute {name!r}")
-        return getattr(__import__(f"trainlaunch.{_HOMES[name]}", fromlist=[name]), name)
+        return getattr(importlib.import_module(f"trainlaunch.{_MODULES[name]}"), name)

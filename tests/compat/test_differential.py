@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 
 from harness import SCRIPTS, SoloJob, base_variables, write_files
 from trainlaunch import Environment
-from trainlaunch.environment import exports
-from trainlaunch.environment.settings import SWITCHES
+from trainlaunch.platforms.toolkit import SWITCHES, Toolkit
 
 text = st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0"), max_size=12)
 values = st.recursive(
@@ -134,7 +133,7 @@ def test_generated_jobs(original, tmp_path):
             *configs, variables = job
             SoloJob(tmp_path, None, *configs)
             expected, env = ask(theirs, variables), Environment.load({**clean, **variables})
-            core = {"args": exports.script_arguments(env), "env": exports.script_variables(env)}
+            core = {"args": Toolkit().script_arguments(env), "env": Toolkit().script_variables(env)}
             for found in (core, ask(our_layer, variables)):
                 assert found["args"] == expected["args"]
                 assert without_aliases(found["env"], expected["env"]) == expected["env"]

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from harness import PATIENCE, TRAIN, Output, is_gone
-from trainlaunch.supervision import trees
+from trainlaunch.system import processes
 
 SAVER = """
     import multiprocessing, signal, sys, time
@@ -114,7 +114,7 @@ def test_nothing_outlives_a_killed_launcher(solo, victim):
         assert (job.status, job.failure) == (137, "algo-1: the launcher was killed by SIGKILL")
     else:
         # With init gone, nobody waits for the kernel to finish the script off.
-        trees.wait_until_gone([script], PATIENCE)
+        processes.wait_until_gone([script], PATIENCE)
     assert is_gone(script.pid)
 
 
@@ -140,9 +140,9 @@ def test_nothing_outlives_a_killed_launcher_while_the_script_forks(solo, victim)
         for process in psutil.process_iter(["environ"])
         if (process.info["environ"] or {}).get("SAGEMAKER_BASE_DIR") == str(job.base)
     ]
-    trees.wait_until_gone(left, PATIENCE)
+    processes.wait_until_gone(left, PATIENCE)
     survivors = [process for process in left if not is_gone(process.pid)]
-    trees.send_signal(survivors, signal.SIGKILL)
+    processes.send_signal(survivors, signal.SIGKILL)
     assert survivors == []
 
 

@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 
 from trainlaunch.cluster.link import Tie
-from trainlaunch.environment.settings import Settings
+from trainlaunch.model.settings import Settings
 
 LEADER, FOLLOWER = ("10.77.0.2", 7700), ("10.77.0.3", 7722)
 

@@ -11,8 +11,8 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from trainlaunch import LaunchError
-from trainlaunch.environment import exports
-from trainlaunch.environment.arguments import to_arguments
+from trainlaunch.model.arguments import to_arguments
+from trainlaunch.platforms.toolkit import Toolkit
 
 STYLE, ARGS = "sagemaker_launcher_arg_style", "sagemaker_launcher_args"
 GIVEN = {"a": "true", "b": "False", "c": "null", "list": '[1, "x y"]', "n": "3.10", "text": '"p q"'}
@@ -40,8 +40,8 @@ values = st.recursive(
 def test_each_style(load, style, expected):
     env = load({**GIVEN, STYLE: style, ARGS: '["fit", "a b", 1.10]'})
     expected = [*shlex.split(expected), "fit", "a b", "1.10"]
-    assert exports.script_arguments(env) == expected
-    assert json.loads(exports.script_variables(env)["SM_USER_ARGS"]) == expected
+    assert Toolkit().script_arguments(env) == expected
+    assert json.loads(Toolkit().script_variables(env)["SM_USER_ARGS"]) == expected
 
 
 @given(
@@ -97,7 +97,7 @@ def test_split_gives_a_shells_words_and_expands_nothing(name, words):
 )
 def test_what_cannot_be_passed_is_named(load, given, message):
     with pytest.raises(LaunchError, match=message):
-        exports.script_arguments(load(given))
+        Toolkit().script_arguments(load(given))
 
 
 def test_pythons_spellings_are_understood():

@@ -6,11 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trainlaunch.cluster.coordinator import DOUBT_SECONDS, Coordinator
-from trainlaunch.environment.settings import Settings
-from trainlaunch.messages import Done, Failed, Ready, Start, Stop, Verdict
-from trainlaunch.outcome import CERTAIN, ENGINE, VICTIM, Failure
-from trainlaunch.plan import Ranks
-from trainlaunch.supervision.decisions import (
+from trainlaunch.cluster.messages import Done, Failed, Ready, Start, Stop, Verdict
+from trainlaunch.host.policy import (
     Blame,
     BlameStop,
     Charge,
@@ -20,6 +17,9 @@ from trainlaunch.supervision.decisions import (
     Role,
     Signal,
 )
+from trainlaunch.model.outcome import CERTAIN, ENGINE, VICTIM, Failure
+from trainlaunch.model.plan import Ranks
+from trainlaunch.model.settings import Settings
 
 GRACE = 100
 SERVICE = 99

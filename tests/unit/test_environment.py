@@ -1,5 +1,6 @@
 """Loading the job, and the deliberate differences in what the script receives."""
 
+import dataclasses
 import json
 import os
 
@@ -7,7 +8,8 @@ import pytest
 
 from harness import SoloJob, write_files
 from trainlaunch import Environment, LaunchError
-from trainlaunch.environment import exports
+from trainlaunch.platforms import toolkit_variables
+from trainlaunch.platforms.toolkit import Toolkit
 
 
 @pytest.mark.parametrize(
@@ -15,8 +17,8 @@ from trainlaunch.environment import exports
 )
 def test_a_bare_number_stays_as_typed(load, number):
     env = load({"key": number})
-    assert exports.script_arguments(env) == ["--key", number]
-    assert exports.script_variables(env)["SM_HP_KEY"] == number
+    assert Toolkit().script_arguments(env) == ["--key", number]
+    assert Toolkit().script_variables(env)["SM_HP_KEY"] == number
 
 
 @pytest.mark.parametrize("quotings", [0, 1, 2])
@@ -64,7 +66,7 @@ def test_aliases_yield_to_real_names_and_to_the_user(load):
     env = load({"a-b": "1", "c.d": "2", "c_d": "3", "e-f": "4"}, {"SM_HP_E_F": "mine"})
     found = {
         name: value
-        for name, value in exports.script_variables(env).items()
+        for name, value in Toolkit().script_variables(env).items()
         if name.startswith("SM_HP_")
     }
     assert found == {
@@ -77,8 +79,8 @@ def test_aliases_yield_to_real_names_and_to_the_user(load):
 
 
 def test_pythonpath_gains_only_the_code(load):
-    assert exports.python_path(load()) == {"PYTHONPATH": "/opt/ml/code"}
-    assert exports.python_path(load({}, {"PYTHONPATH": "/mine"})) == {
+    assert toolkit_variables.python_path(load()) == {"PYTHONPATH": "/opt/ml/code"}
+    assert toolkit_variables.python_path(load({}, {"PYTHONPATH": "/mine"})) == {
         "PYTHONPATH": "/opt/ml/code:/mine"
     }
 
@@ -110,7 +112,7 @@ def test_the_record_is_typed_and_frozen(tmp_path):
     )
     env.hyperparameters["list"].append(2)
     assert env.hyperparameters == {"list": [1]}
-    with pytest.raises(AttributeError, match="frozen"):
+    with pytest.raises(dataclasses.FrozenInstanceError):
         env.hosts = ()
     assert [path.name for path in tmp_path.iterdir()] == ["input"]
 
@@ -195,7 +197,7 @@ def test_nulls_and_unknown_keys_load(tmp_path):
         110,
     )
     assert [channel.mode for channel in env.channels.values()] == ["File", "File"]
-    assert exports.script_arguments(env) == ["-n", "", "-v", "3.10"]
+    assert Toolkit().script_arguments(env) == ["-n", "", "-v", "3.10"]
 
 
 @pytest.mark.parametrize(
@@ -226,7 +228,7 @@ def test_a_hyperparameters_file_is_merged_below_the_jobs_own(tmp_path):
     write_files(tmp_path, {"input/data/config/a.json": text})
     env = Environment.load(job.variables())
     assert env.hyperparameters == {"lr": 1, "text": "true", "v": 3.1, "layers": [1]}
-    assert exports.script_arguments(env) == [
+    assert Toolkit().script_arguments(env) == [
         "--layers",
         "[1]",
         "--lr",

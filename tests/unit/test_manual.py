@@ -8,7 +8,8 @@ from docutils.core import publish_doctree
 import trainlaunch
 from harness import ROOT
 from manual import PAGES, commands
-from trainlaunch.environment.settings import SWITCHES, Settings
+from trainlaunch.model.settings import Settings
+from trainlaunch.platforms.toolkit import SWITCHES
 
 
 @pytest.mark.parametrize("page", sorted(PAGES))

@@ -9,9 +9,9 @@ import pytest
 
 from harness import write_files
 from trainlaunch import EntryPoint, Facts, LaunchError, choose_runner, tf_config
-from trainlaunch.environment.settings import SWITCHES
-from trainlaunch.runners.host import has_efa_device
-from trainlaunch.runners.tensorflow import TensorFlowDuties
+from trainlaunch.platforms.toolkit import SWITCHES
+from trainlaunch.runners.probes import has_efa_device
+from trainlaunch.runners.tensorflow import TensorFlowDefaults
 from trainlaunch.standalone import RANK_PROXY
 
 TOOLS = {
@@ -287,7 +287,7 @@ def test_tf_config():
 )
 def test_tensorflows_model_warnings(load, tmp_path, files, warning):
     write_files(tmp_path / "model", files)
-    found = TensorFlowDuties().review(load({}, {"SAGEMAKER_BASE_DIR": str(tmp_path)}))
+    found = TensorFlowDefaults().review(load({}, {"SAGEMAKER_BASE_DIR": str(tmp_path)}))
     assert [warning in text for text in found] == ([True] if warning else [])
 
 
@@ -295,7 +295,7 @@ def test_a_local_model_dir_is_kept_under_tuning(load):
     env = load(
         {"model_dir": "/opt/ml/model", "_tuning_objective_metric": "m"}, {"TRAINING_JOB_NAME": "j"}
     )
-    assert TensorFlowDuties().amend(env).hyperparameters == {"model_dir": "/opt/ml/model"}
+    assert TensorFlowDefaults().amend(env).hyperparameters == {"model_dir": "/opt/ml/model"}
 
 
 @pytest.mark.parametrize(

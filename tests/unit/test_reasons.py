@@ -2,10 +2,10 @@
 
 import pytest
 
-from trainlaunch.masking import Masker, looks_secret
-from trainlaunch.outcome import CERTAIN, Failure
-from trainlaunch.supervision.memory import oom_kills
-from trainlaunch.supervision.reasons import Evidence, Raised, explain
+from trainlaunch.diagnosis.masking import Masker, looks_secret
+from trainlaunch.diagnosis.reasons import Evidence, Raised, explain
+from trainlaunch.model.outcome import CERTAIN, Failure
+from trainlaunch.system.memory import oom_kills
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trainlaunch.cluster.coordinator import SUSPECT_SECONDS, Coordinator
-from trainlaunch.cluster.watchdog import ANSWER_SECONDS
-from trainlaunch.environment.settings import Settings
-from trainlaunch.messages import (
+from trainlaunch.cluster.messages import (
     Cleared,
     Done,
     Failed,
@@ -23,8 +21,10 @@ from trainlaunch.messages import (
     Suspect,
     Verdict,
 )
-from trainlaunch.outcome import VICTIM, Failure
-from trainlaunch.whereabouts import Place, summarise
+from trainlaunch.cluster.watchdog import ANSWER_SECONDS
+from trainlaunch.diagnosis.places import Place, summarise
+from trainlaunch.model.outcome import VICTIM, Failure
+from trainlaunch.model.settings import Settings
 
 HOSTS = ["a", "b", "c"]
 

@@ -3,7 +3,8 @@ import os
 import paramiko
 
 from trainlaunch.cluster.ssh import JobSsh
-from trainlaunch.plan import Ssh
+from trainlaunch.model.plan import Ssh
+from trainlaunch.model.platform import Network
 
 
 def test_the_login_check_can_read_every_key(tmp_path):
@@ -11,6 +12,6 @@ def test_the_login_check_can_read_every_key(tmp_path):
     for number in range(30):
         directory = tmp_path / str(number)
         directory.mkdir()
-        public = JobSsh(Ssh(str(directory), 7722), os.environ).create_key()
+        public = JobSsh(Ssh(str(directory), 7722), os.environ, Network()).create_key()
         private = paramiko.ECDSAKey.from_private_key_file(str(directory / "key"))
         assert public == f"ecdsa-sha2-nistp256 {private.get_base64()}"

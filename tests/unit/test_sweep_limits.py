@@ -4,7 +4,6 @@ import math
 
 import pytest
 
-from trainlaunch import log
 from trainlaunch.sync import account, handle, reports
 
 
@@ -49,10 +48,9 @@ class EndlessUpload:
     ],
 )
 def test_the_sweep_gives_up_and_lists_the_rest(
-    tmp_path, monkeypatch, succeeded, progress_until, stopped_at, limit, reason
+    tmp_path, monkeypatch, caplog, succeeded, progress_until, stopped_at, limit, reason
 ):
-    upload, lines = EndlessUpload(progress_until), []
-    monkeypatch.setattr(log, "writer", lines.append)
+    upload = EndlessUpload(progress_until)
     monkeypatch.setattr(account, "time", upload)
     monkeypatch.setattr(handle, "time", upload)
     monkeypatch.setattr(handle, "Helper", upload.start)
@@ -63,4 +61,4 @@ def test_the_sweep_gives_up_and_lists_the_rest(
 
     assert upload.now == limit + 1
     assert upload.closed
-    assert f"loss.png: {reason}" in lines[-1]
+    assert f"loss.png: {reason}" in caplog.messages[-1]

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trainlaunch.cluster import wire
-from trainlaunch.messages import (
+from trainlaunch.cluster.messages import (
     Cleared,
     Done,
     Failed,
@@ -25,8 +25,8 @@ from trainlaunch.messages import (
     Suspect,
     Verdict,
 )
-from trainlaunch.outcome import Failure, Outcome
-from trainlaunch.whereabouts import Place
+from trainlaunch.diagnosis.places import Place
+from trainlaunch.model.outcome import Failure, Outcome
 
 KEY = "ecdsa-sha2-nistp256 AAAA"
 failures = st.builds(

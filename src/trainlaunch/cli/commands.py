@@ -5,10 +5,11 @@ from __future__ import annotations
 import argparse
 import sys
 
-from trainlaunch import __version__, log
-from trainlaunch.environment.settings import DISTRIBUTIONS
-from trainlaunch.errors import LaunchError
+from trainlaunch import __version__
+from trainlaunch.model.errors import LaunchError
 from trainlaunch.runners.base import Runner
+from trainlaunch.runners.registry import DISTRIBUTIONS
+from trainlaunch.system.logs import log_to_stderr
 
 
 def dispatch(arguments: list[str], runner: Runner | None) -> int:
@@ -21,7 +22,7 @@ def dispatch(arguments: list[str], runner: Runner | None) -> int:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     if options.json and not options.dry_run:
         parser.error("--json goes with --dry-run")
-    log.writer = log.to_stderr
+    log_to_stderr("train" if options.command == "local" else "trainlaunch")
     try:
         if options.command == "local":
             from trainlaunch.local.run import run_locally

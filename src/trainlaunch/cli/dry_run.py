@@ -7,12 +7,12 @@ import re
 import shlex
 from typing import Any
 
-from trainlaunch.cli.report import job_for
-from trainlaunch.environment import Environment
-from trainlaunch.environment.hyperparameters import decode, to_variable
-from trainlaunch.job import masker
-from trainlaunch.masking import MASK, Masker, looks_secret
-from trainlaunch.plan import Command
+from trainlaunch.diagnosis.masking import MASK, Masker, looks_secret
+from trainlaunch.job.container import job_for
+from trainlaunch.job.job import masker
+from trainlaunch.model.environment import Environment
+from trainlaunch.model.hyperparameters import decode, to_variable
+from trainlaunch.model.plan import Command
 from trainlaunch.runners.base import Runner
 
 _LONGEST_SHOWN = 100

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import gc
 import os
+from typing import TYPE_CHECKING, NoReturn
 
-from trainlaunch.supervision import init
+from trainlaunch.system import init
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import NoReturn
-
     from trainlaunch.runners.base import Runner
 
 
@@ -18,12 +15,8 @@ def train(runner: Runner | None = None) -> NoReturn:
     status = 1
     try:
         init.fork_launcher(_report_killed_launcher)
-        # Imports make no garbage worth looking for.
-        gc.disable()
-        from trainlaunch.cli.report import run_and_report
+        from trainlaunch.job.container import run_and_report
 
-        gc.freeze()
-        gc.enable()
         status = run_and_report(runner, under_init=True)
     except BaseException:
         import traceback
@@ -35,6 +28,6 @@ def train(runner: Runner | None = None) -> NoReturn:
 
 
 def _report_killed_launcher(number: int) -> None:
-    from trainlaunch.cli.report import report_killed_launcher
+    from trainlaunch.job.container import report_killed_launcher
 
     report_killed_launcher(number)

@@ -8,9 +8,7 @@ from __future__ import annotations
 import signal
 from typing import Sequence
 
-from trainlaunch.cluster.watchdog import Watchdog
-from trainlaunch.environment.settings import Settings
-from trainlaunch.messages import (
+from trainlaunch.cluster.messages import (
     Cleared,
     Done,
     Failed,
@@ -28,7 +26,9 @@ from trainlaunch.messages import (
     Suspect,
     Verdict,
 )
-from trainlaunch.outcome import CERTAIN, VICTIM, Failure, Outcome
+from trainlaunch.cluster.watchdog import Watchdog
+from trainlaunch.model.outcome import CERTAIN, VICTIM, Failure, Outcome
+from trainlaunch.model.settings import Settings
 
 # How long a report that looks like an echo waits for its cause to come in.
 DOUBT_SECONDS = 1.5

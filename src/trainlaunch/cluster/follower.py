@@ -10,9 +10,17 @@ from typing import Callable
 from trainlaunch.cluster import link, names, wire
 from trainlaunch.cluster.coordinator import REPORT_SECONDS, Coordinator
 from trainlaunch.cluster.link import Connection, Link, Tie
-from trainlaunch.environment.loopback import ADDRESS
-from trainlaunch.messages import Cleared, Done, Failed, Message, Restart, Start, Stop, Verdict
-from trainlaunch.outcome import Failure
+from trainlaunch.cluster.messages import (
+    Cleared,
+    Done,
+    Failed,
+    Message,
+    Restart,
+    Start,
+    Stop,
+    Verdict,
+)
+from trainlaunch.model.outcome import Failure
 
 _CONNECT_SECONDS = 1
 _CHALLENGE_SECONDS = 5
@@ -158,8 +166,10 @@ class Follower(Link):
     def _dial(self) -> tuple[socket.socket, str] | str:
         """A connection and its address, or what stood in the way."""
         current = self._current
-        known = current.address if current else ADDRESS * self.tie.loopback
-        addresses = [known] if known else names.addresses_of(self._leader)
+        known = current.address if current else ""
+        addresses = (
+            [known] if known else names.addresses_of(self.tie.network.address_of(self._leader))
+        )
         obstacle = "its name does not resolve"
         for address in addresses:
             dialled = socket.socket()
@@ -176,7 +186,7 @@ class Follower(Link):
 
     def _call_from_own_name(self, dialled: socket.socket, leader: str) -> None:
         """The leader compares our address with our name's, and we may have several."""
-        for own in names.addresses_of(self.tie.current_host):
+        for own in names.addresses_of(self.tie.network.address_of(self.tie.current_host)):
             if own.startswith("127.") == leader.startswith("127."):
                 with contextlib.suppress(OSError):
                     dialled.bind((own, 0))

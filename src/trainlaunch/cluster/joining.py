@@ -5,16 +5,16 @@ from __future__ import annotations
 from typing import Callable, Sequence
 
 from trainlaunch.cluster.link import Link, Tie
-from trainlaunch.environment import Environment
-from trainlaunch.errors import LaunchError
-from trainlaunch.messages import Message
+from trainlaunch.cluster.messages import Message
+from trainlaunch.model.environment import Environment
+from trainlaunch.model.errors import LaunchError
 
 
 def join(
     env: Environment, hosts: Sequence[str], port: int, deliver: Callable[[Message], None]
 ) -> Link:
     secret, job = _secret(env) if hosts[1:] else "", env.job_name or ""
-    tie = Tie(hosts, env.current_host, port, env.settings, job, secret, bool(env.loopback))
+    tie = Tie(hosts, env.current_host, port, env.settings, job, secret, env.network)
     link: Link
     if env.current_host == hosts[0]:
         from trainlaunch.cluster.leader import Leader

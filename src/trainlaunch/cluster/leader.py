@@ -12,10 +12,9 @@ from typing import Callable
 from trainlaunch.cluster import link, names, wire
 from trainlaunch.cluster.coordinator import Coordinator
 from trainlaunch.cluster.link import Connection, Link, Tie
-from trainlaunch.environment.loopback import ADDRESS
-from trainlaunch.errors import LaunchError
-from trainlaunch.messages import Failed, Member, Message, Start, Verdict
-from trainlaunch.outcome import Failure
+from trainlaunch.cluster.messages import Failed, Member, Message, Start, Verdict
+from trainlaunch.model.errors import LaunchError, setting_key
+from trainlaunch.model.outcome import Failure
 
 _HANDSHAKE_SECONDS = 15
 # Strangers must not use up our file descriptors.
@@ -232,11 +231,11 @@ class Leader(Link):
 def _listen(tie: Tie) -> socket.socket:
     port = tie.port
     try:
-        listener = socket.create_server((ADDRESS if tie.loopback else "", port), backlog=4096)
+        listener = socket.create_server((tie.network.listen_address, port), backlog=4096)
     except OSError as error:
         raise LaunchError(
             f"Cannot listen for the other hosts on port {port}: {os.strerror(error.errno or 0)}. "
-            "Choose another with sagemaker_launcher_link_port."
+            f"Choose another with {setting_key('link_port')}."
         ) from error
     listener.setblocking(False)
     return listener

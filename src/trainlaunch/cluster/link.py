@@ -13,14 +13,16 @@ import socket
 import threading
 import time
 import zlib
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Callable, Sequence, TypeVar
 
 from trainlaunch.cluster import wire
-from trainlaunch.environment.settings import Settings
-from trainlaunch.frozen import Frozen
-from trainlaunch.messages import Message, Verdict
-from trainlaunch.outcome import CERTAIN, CIRCUMSTANCE, Failure, Outcome
+from trainlaunch.cluster.messages import Message, Verdict
+from trainlaunch.model.outcome import CERTAIN, CIRCUMSTANCE, Failure, Outcome
+from trainlaunch.model.platform import Network
+from trainlaunch.model.record import Record
+from trainlaunch.model.settings import Settings
 
 T = TypeVar("T")
 
@@ -36,7 +38,8 @@ LINGER_SECONDS = 3
 _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
-class Tie(Frozen):
+@dataclass(frozen=True)
+class Tie(Record):
     """The hosts that stand and fall together. The first is the leader."""
 
     hosts: Sequence[str]
@@ -44,11 +47,8 @@ class Tie(Frozen):
     port: int
     settings: Settings
     job_name: str = ""
-    secret: str = ""
-    #: Every host is at 127.0.0.1.
-    loopback: bool = False
-
-    _hidden = ("secret",)
+    secret: str = field(default="", repr=False)
+    network: Network = field(default_factory=Network)
 
     @property
     def job(self) -> str:

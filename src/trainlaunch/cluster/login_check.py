@@ -12,7 +12,7 @@ import pwd
 import socket
 import sys
 
-from trainlaunch.outcome import CERTAIN, ENGINE
+from trainlaunch.model.outcome import CERTAIN, ENGINE
 from trainlaunch.standalone import JOB_VARIABLE
 from trainlaunch.standalone.watch import tell_launcher
 

@@ -6,7 +6,7 @@ import socket
 import threading
 from typing import Sequence
 
-from trainlaunch.errors import LaunchError
+from trainlaunch.model.errors import LaunchError
 
 
 def addresses_of(host: str) -> list[str]:

@@ -6,7 +6,7 @@ import re
 import shlex
 from typing import Mapping
 
-from trainlaunch.masking import looks_secret
+from trainlaunch.diagnosis.masking import looks_secret
 
 _START = (
     'set -- "${SSH_ORIGINAL_COMMAND:-exec /bin/sh}"',

@@ -12,15 +12,16 @@ import sys
 from typing import Mapping
 
 from trainlaunch.cluster import session
+from trainlaunch.cluster.messages import Member
 from trainlaunch.cluster.names import addresses_of
-from trainlaunch.environment.devices import find_program
-from trainlaunch.environment.loopback import ADDRESS
-from trainlaunch.errors import LaunchError, apt_line, missing_program
-from trainlaunch.messages import Member
-from trainlaunch.plan import Command, Ssh
+from trainlaunch.model.errors import LaunchError, apt_line, missing_program
+from trainlaunch.model.plan import Command, Ssh
+from trainlaunch.model.platform import Network
+from trainlaunch.system.programs import find_program
 
 # The post-quantum default of OpenSSH 9 costs a tenth of a second for each login.
 _KEY_EXCHANGE = "ecdh-sha2-nistp256"
+_OWN_ADDRESS = "127.0.0.1"
 _SFTP_FOLDERS = "/usr/lib/openssh", "/usr/libexec/openssh", "/usr/libexec", "/usr/lib/ssh"
 _SSHD_FOLDERS = "/usr/sbin", "/usr/local/sbin", "/sbin"
 
@@ -28,9 +29,9 @@ _SSHD_FOLDERS = "/usr/sbin", "/usr/local/sbin", "/sbin"
 class JobSsh:
     """Each host has one key: the leader's logs in, and a follower's identifies its sshd."""
 
-    def __init__(self, ssh: Ssh, variables: Mapping[str, str], *, loopback: bool = False) -> None:
+    def __init__(self, ssh: Ssh, variables: Mapping[str, str], network: Network) -> None:
         self._ssh = ssh
-        self._loopback = loopback
+        self._network = network
         self._variables = variables
         self._user = _current_user()
         self._key = os.path.join(ssh.directory, "key")
@@ -66,7 +67,7 @@ class JobSsh:
             "sshd_config",
             f"Port {self._ssh.port}",
             "AddressFamily inet",
-            *([f"ListenAddress {ADDRESS}"] if self._loopback else []),
+            *([f"ListenAddress {listen}"] if (listen := self._network.listen_address) else []),
             f"HostKey {self._key}",
             *([f"Subsystem sftp {sftp}"] if sftp and self._ssh.session else []),
             f"AuthorizedKeysFile {keys}",
@@ -107,11 +108,11 @@ class JobSsh:
         targets, entries = {}, []
         for host, member in members.items():
             # The addresses come from the link, so a lagging DNS cannot fail the login.
-            address = member.address or ADDRESS
+            address = member.address or _OWN_ADDRESS
             # Launchers also log in by address.
-            aliases = member.address or f"localhost {ADDRESS}"
-            if self._ssh.session and not (member.address or self._loopback):
-                aliases = " ".join([aliases, *addresses_of(host)])
+            aliases = member.address or f"localhost {_OWN_ADDRESS}"
+            if self._ssh.session and not member.address:
+                aliases = " ".join([aliases, *addresses_of(self._network.address_of(host))])
             targets[host] = address, ports[host], member.ready.host_key
             entries += [f"Host {host} {aliases}", f"HostName {address}", f"Port {ports[host]}"]
             entries.append(f"HostKeyAlias {host}")

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Sequence
 
-from trainlaunch.messages import Failed, Inspect, Message, Note, Quiet, Stacks
-from trainlaunch.outcome import Failure
-from trainlaunch.whereabouts import summarise
+from trainlaunch.cluster.messages import Failed, Inspect, Message, Note, Quiet, Stacks
+from trainlaunch.diagnosis.places import summarise
+from trainlaunch.model.outcome import Failure
 
 ANSWER_SECONDS = 5
 

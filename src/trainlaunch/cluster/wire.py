@@ -6,7 +6,7 @@ import json
 import re
 from typing import Any, Dict, Iterator
 
-from trainlaunch.messages import (
+from trainlaunch.cluster.messages import (
     Cleared,
     Done,
     Failed,
@@ -24,8 +24,8 @@ from trainlaunch.messages import (
     Suspect,
     Verdict,
 )
-from trainlaunch.outcome import REASON_LIMIT, Failure, Outcome
-from trainlaunch.whereabouts import Place
+from trainlaunch.diagnosis.places import Place
+from trainlaunch.model.outcome import REASON_LIMIT, Failure, Outcome
 
 VERSION = 1
 LONGEST_LINE = 1 << 16

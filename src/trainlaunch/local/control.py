@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import logging
 import signal
 import time
 from typing import Sequence
 
-from trainlaunch import log
 from trainlaunch.local.hosts import Host
-from trainlaunch.supervision import stops
+from trainlaunch.system import signals
+
+log = logging.getLogger("trainlaunch")
 
 _KILL_SECONDS = 120
 
@@ -23,7 +25,7 @@ class Platform:
         self._kills = dict(kills)
         self._requests: list[int] = []
         self._stopped_at: float | None = None
-        for number in (*stops.SIGNALS, stops.INSPECT):
+        for number in (*signals.SIGNALS, signals.INSPECT):
             signal.signal(number, lambda number, _: self._requests.append(number))
 
     def watch(self, hosts: Sequence[Host]) -> None:
@@ -55,9 +57,9 @@ class Platform:
 
     def _obey(self, running: Sequence[Host], now: float) -> None:
         while self._requests:
-            if self._requests.pop(0) == stops.INSPECT:
+            if self._requests.pop(0) == signals.INSPECT:
                 for host in running:
-                    host.signal(stops.INSPECT)
+                    host.signal(signals.INSPECT)
             elif self._stopped_at is None:
                 log.info("Stopping the job. Ctrl-C again kills it")
                 self.interrupted = True

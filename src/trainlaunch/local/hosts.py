@@ -12,7 +12,7 @@ from typing import IO, Any, Mapping, Sequence, TypeVar, Union
 
 import psutil
 
-from trainlaunch.environment import config_files
+from trainlaunch.platforms import config_files
 
 T = TypeVar("T", bound="Hosts")
 Stream = Union[IO[bytes], int]

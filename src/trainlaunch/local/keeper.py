@@ -15,8 +15,8 @@ import tempfile
 
 import psutil
 
-from trainlaunch.environment.loopback import VARIABLE
-from trainlaunch.supervision import trees
+from trainlaunch.platforms.local import VARIABLE
+from trainlaunch.system import processes
 
 
 class Keeper:
@@ -43,11 +43,11 @@ def _keep(directory: str) -> None:
         # psutil notices if the id goes to another process later.
         with contextlib.suppress(psutil.Error):
             kept.append(psutil.Process(int(line)))
-    for process in filter(trees.is_alive, kept):
-        family = [process, *trees.descendants(process.pid)]
-        trees.send_signal(family, signal.SIGKILL)
-        trees.wait_until_gone(family, 1)
-    trees.sweep_where(lambda variables: variables.get(VARIABLE, "").endswith(f":{directory}"))
+    for process in filter(processes.is_alive, kept):
+        family = [process, *processes.descendants(process.pid)]
+        processes.send_signal(family, signal.SIGKILL)
+        processes.wait_until_gone(family, 1)
+    processes.sweep_where(lambda variables: variables.get(VARIABLE, "").endswith(f":{directory}"))
     shutil.rmtree(directory, ignore_errors=True)
 
 

@@ -9,12 +9,15 @@ import subprocess
 import sys
 from typing import Mapping, Sequence
 
-from trainlaunch.environment.loopback import ADDRESS, VARIABLE, Loopback
-from trainlaunch.errors import LaunchError
 from trainlaunch.local.hosts import Host, Hosts, Stream
 from trainlaunch.local.keeper import Keeper
+from trainlaunch.model.errors import LaunchError
+from trainlaunch.model.settings import Settings
+from trainlaunch.platforms.local import ADDRESS, Loopback
+from trainlaunch.runners.registry import DISTRIBUTIONS
 
-_USUAL_PORTS = (2222, 2223, 2224, 7592, 7700, 7701, 7722, 7777, 7778, 8000, 8890)
+_USUAL_PORTS = {Settings.link_port, Settings.link_port + 1, Settings.ssh_port}
+_USUAL_PORTS |= {port for runner in DISTRIBUTIONS.values() for port in runner.ports}
 # Below the ports that Linux gives to outgoing connections.
 _SHIFTS = range(8000, 21000)
 
@@ -32,7 +35,10 @@ class LoopbackHosts(Hosts):
         self._keeper = Keeper()
         self._started: list[Host] = []
         self._variables = {
-            VARIABLE: str(Loopback(shift, self._keeper.directory)),
+            **Loopback(shared_dir=self._keeper.directory, shift=shift).as_variables(),
+            # A killed rank would leave its segment in this machine's /dev/shm.
+            "OMPI_MCA_btl_vader_backing_directory": self._keeper.directory,
+            "OMPI_MCA_btl_sm_backing_directory": self._keeper.directory,
             # Every host has one address, so that cannot show who is calling.
             "SAGEMAKER_LAUNCHER_SECRET": os.urandom(16).hex(),
         }
@@ -79,7 +85,9 @@ class LoopbackHosts(Hosts):
 
 def _free_shift(hosts: int) -> int:
     for shift in random.SystemRandom().sample(_SHIFTS, 100):
-        ports = (Loopback(shift, "").port(n, usual) for n in range(hosts) for usual in _USUAL_PORTS)
+        ports = (
+            Loopback(shift=shift).port_on(n, usual) for n in range(hosts) for usual in _USUAL_PORTS
+        )
         if all(map(_is_free, ports)):
             return shift
     raise LaunchError("There are too few free ports for the hosts. Use fewer hosts.")

@@ -12,9 +12,9 @@ from typing import Mapping, Sequence
 
 import psutil
 
-from trainlaunch.environment.devices import find_program
-from trainlaunch.errors import LaunchError
 from trainlaunch.local.hosts import Host, Hosts, Stream
+from trainlaunch.model.errors import LaunchError
+from trainlaunch.system.programs import find_program
 
 # /opt/ml needs a mount point, and the machine's own /opt must stay as it is.
 _SWITCH = """

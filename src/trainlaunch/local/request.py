@@ -9,9 +9,10 @@ import os
 import re
 from typing import Sequence
 
-from trainlaunch.environment import Environment, settings
-from trainlaunch.errors import LaunchError, suggest
-from trainlaunch.runners.host import PROCESSES_PER_HOST
+from trainlaunch.model.environment import Environment
+from trainlaunch.model.errors import LaunchError, setting_key, suggest
+from trainlaunch.platforms.settings import load_settings
+from trainlaunch.platforms.toolkit import KEYS, SWITCHES
 from trainlaunch.staging import entry_points
 
 
@@ -20,17 +21,17 @@ class Request:
         self.source, self.program = _locate(options.script, options.source_dir)
         self.channels = dict(map(_channel, options.channel))
         self.names = [f"algo-{number}" for number in range(1, options.hosts + 1)]
-        self.hyperparameters = {"sagemaker_program": json.dumps(self.program)}
-        if options.distribution in settings.SWITCHES:
-            self.hyperparameters[settings.SWITCHES[options.distribution]] = "true"
+        self.hyperparameters = {KEYS["program"]: json.dumps(self.program)}
+        if options.distribution in SWITCHES:
+            self.hyperparameters[SWITCHES[options.distribution]] = "true"
         elif options.distribution:
-            self.hyperparameters[settings.PREFIX + "distribution"] = options.distribution
+            self.hyperparameters[setting_key("distribution")] = options.distribution
         if options.processes_per_host:
-            self.hyperparameters[PROCESSES_PER_HOST] = str(options.processes_per_host)
+            self.hyperparameters[KEYS["processes_per_host"]] = str(options.processes_per_host)
         self.hyperparameters.update(map(_setting, options.set))
         self.hyperparameters.update(_hyperparameters(script_arguments))
         # Once, here, instead of on every host.
-        self.settings = settings.load_settings(self.hyperparameters, os.environ)
+        self.settings = load_settings(self.hyperparameters, os.environ)
         for name, _ in options.kill_host:
             if name not in self.names:
                 raise LaunchError(f"--kill-host names {name}. {suggest(name, self.names)}")
@@ -48,7 +49,7 @@ def _setting(text: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not equals:
         raise LaunchError(f"--set {text} must be NAME=VALUE, such as hang_timeout=60.")
-    return settings.PREFIX + name.replace("-", "_"), value
+    return setting_key(name.replace("-", "_")), value
 
 
 def _locate(script: str, source_dir: str | None) -> tuple[str, str]:

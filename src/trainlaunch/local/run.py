@@ -5,13 +5,12 @@ from __future__ import annotations
 import argparse
 import contextlib
 import json
+import logging
 import os
 import subprocess
 import tempfile
 from typing import Sequence
 
-from trainlaunch import log
-from trainlaunch.errors import LaunchError
 from trainlaunch.local import workspace
 from trainlaunch.local.control import Platform
 from trainlaunch.local.hosts import Host, Hosts
@@ -21,15 +20,17 @@ from trainlaunch.local.loopback import LoopbackHosts
 from trainlaunch.local.namespaces import NamespaceHosts
 from trainlaunch.local.request import Request
 from trainlaunch.local.summary import summarise
+from trainlaunch.model.errors import LaunchError
 from trainlaunch.staging import entry_points, steps
-from trainlaunch.supervision.relay import STDERR, STDOUT, Relay
+from trainlaunch.system.relay import STDERR, STDOUT, Relay
+
+log = logging.getLogger("trainlaunch")
 
 _COLOURS = (36, 33, 32, 35, 34, 31)
 
 
 def run_locally(options: argparse.Namespace, script_arguments: Sequence[str]) -> int:
     request = Request(options, script_arguments)
-    log.writer = lambda text: STDERR.write(f"train: {text}\n".encode(errors="backslashreplace"))
     if options.dry_run:
         with tempfile.TemporaryDirectory() as scratch:
             return _dry_run(request, workspace.prepare_output(scratch), options)
@@ -43,7 +44,7 @@ def run_locally(options: argparse.Namespace, script_arguments: Sequence[str]) ->
             _install(request, python, cluster.path(name, "code"))
         if os.listdir(checkpoints):
             log.info("The hosts start with the checkpoints in %s", checkpoints)
-        if not request.names[1:]:
+        if len(request.names) == 1:
             # For breakpoint().
             cluster.stdin = None
         platform = Platform(options.stop_after, options.kill_host)
@@ -72,7 +73,7 @@ def _dry_run(request: Request, output: str, options: argparse.Namespace) -> int:
             python = _lay_out(
                 request, cluster, name, os.path.abspath(options.checkpoints or output)
             )
-            argv = [python, "--dry-run", *["--json"] * options.json]
+            argv = [python, "--dry-run", *(["--json"] if options.json else [])]
             host = _start(request, cluster, name, argv, {}, checkpoints, subprocess.PIPE, 2)
             plans.append(host.process.communicate()[0].decode())
             if host.process.returncode:
@@ -142,7 +143,7 @@ def _start(
 
 
 def _prefix(names: Sequence[str], name: str, descriptor: int) -> str | None:
-    if not names[1:]:
+    if len(names) == 1:
         return None
     plain = f"{name:{len(names[-1])}} |"
     if not os.isatty(descriptor) or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":

@@ -7,11 +7,11 @@ import signal
 import sys
 from typing import Sequence
 
+from trainlaunch.diagnosis.reasons import exit_code
 from trainlaunch.local.control import Platform
 from trainlaunch.local.hosts import Host
 from trainlaunch.local.workspace import merge_models
-from trainlaunch.outcome import REASON_LIMIT
-from trainlaunch.supervision.reasons import exit_code
+from trainlaunch.model.outcome import REASON_LIMIT
 
 _NAMES_SHOWN = 10
 

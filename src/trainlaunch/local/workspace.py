@@ -9,7 +9,7 @@ import shutil
 import tempfile
 from typing import Sequence
 
-from trainlaunch.errors import LaunchError
+from trainlaunch.model.errors import LaunchError
 
 _MARK = ".trainlaunch-local"
 
@@ -81,7 +81,7 @@ def merge_models(output: str, hosts: Sequence[str]) -> dict[str, list[str]]:
         if os.path.isdir(os.path.join(output, host, "model")):
             merge(host, "")
     os.makedirs(os.path.join(output, "model"), exist_ok=True)
-    return {name: savers for name, savers in owners.items() if savers[1:]}
+    return {name: savers for name, savers in owners.items() if len(savers) > 1}
 
 
 def _link_or_copy(path: str, target: str) -> None:

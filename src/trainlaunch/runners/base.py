@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar, Mapping, Sequence
 
-from trainlaunch.entry import EntryPoint
-from trainlaunch.environment import Environment
-from trainlaunch.frozen import EMPTY, Frozen
-from trainlaunch.plan import Plan
+from trainlaunch.model.entry_point import EntryPoint
+from trainlaunch.model.environment import Environment
+from trainlaunch.model.plan import Plan
+from trainlaunch.model.record import Record
 
 
-class Facts(Frozen):
+@dataclass(frozen=True)
+class Facts(Record):
     """What a runner found out about this host, so that planning itself can stay pure."""
 
     #: Paths of the programs that were looked for and found.
-    programs: Mapping[str, str] = EMPTY
+    programs: Mapping[str, str] = field(default_factory=dict)
     #: Versions of the Python packages that were looked for and found; "" if unknown.
-    packages: Mapping[str, str] = EMPTY
+    packages: Mapping[str, str] = field(default_factory=dict)
     has_interface: bool = True
     has_efa: bool = False
     #: "openmpi4", "openmpi5" or "mpich".
@@ -31,8 +33,26 @@ class Facts(Frozen):
     bucket_region: str = ""
 
 
+@dataclass(frozen=True)
+class Readiness(Record):
+    """What ``train doctor`` says about a distribution."""
+
+    #: The Dockerfile lines without which it cannot run.
+    missing: Sequence[str] = ()
+    remarks: str = ""
+
+
 class Runner:
     """Subclass this and write ``plan``. The other steps are optional, and run in this order."""
+
+    #: For a built-in runner: the value of the setting ``distribution`` that chooses it.
+    name: ClassVar[str] = ""
+    #: The ports that it may open, which ``train local`` keeps free.
+    ports: ClassVar[Sequence[int]] = ()
+
+    def check(self, env: Environment) -> Readiness:
+        """Whether this image can run it. There is no job yet."""
+        return Readiness()
 
     def tied_hosts(self, env: Environment) -> Sequence[str]:
         """The hosts that start together and fail together, leader first."""
@@ -57,17 +77,21 @@ class Runner:
 class ProcessRunner(Runner):
     """Runs the entry point once on each host. The hosts know nothing of each other."""
 
+    name = "none"
+
     def plan(self, env: Environment, entry: EntryPoint, facts: Facts) -> Plan:
         return Plan(tasks=[entry.command()])
 
 
 class DistributedRunner(Runner):
+    """Ties the hosts that train together. On any other host, the job runs the plain script."""
+
     def tied_hosts(self, env: Environment) -> Sequence[str]:
         return env.distribution_hosts
 
 
-class Layer(Runner):
-    """Adds something to another runner."""
+class WrappingRunner(Runner):
+    """Adds something to another runner, and leaves every step that it does not override to that."""
 
     def __init__(self, inner: Runner | None = None) -> None:
         self.inner = inner or ProcessRunner()
@@ -75,5 +99,14 @@ class Layer(Runner):
     def tied_hosts(self, env: Environment) -> Sequence[str]:
         return self.inner.tied_hosts(env)
 
+    def amend(self, env: Environment) -> Environment:
+        return self.inner.amend(env)
+
     def probe(self, env: Environment) -> Facts:
         return self.inner.probe(env)
+
+    def plan(self, env: Environment, entry: EntryPoint, facts: Facts) -> Plan:
+        return self.inner.plan(env, entry, facts)
+
+    def review(self, env: Environment) -> Sequence[str]:
+        return self.inner.review(env)

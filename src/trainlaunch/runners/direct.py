@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
-from trainlaunch.entry import EntryPoint
-from trainlaunch.environment import Environment
-from trainlaunch.plan import Plan
-from trainlaunch.runners import host
+from trainlaunch.model.entry_point import EntryPoint
+from trainlaunch.model.environment import Environment
+from trainlaunch.model.plan import Plan
+from trainlaunch.runners import probes
 from trainlaunch.runners.base import DistributedRunner, Facts
 
 JAX_PORT = 7778
 
 
 class DirectRunner(DistributedRunner):
+    name = "direct"
+    ports = (probes.MASTER_PORT, JAX_PORT)
+
     def probe(self, env: Environment) -> Facts:
-        return host.probe_host(env)
+        return probes.probe_host(env)
 
     def plan(self, env: Environment, entry: EntryPoint, facts: Facts) -> Plan:
-        hosts, per_host = env.distribution_hosts, host.processes_per_host(env)
-        index, rendezvous = hosts.index(env.current_host), host.rendezvous_defaults(env, facts)
+        hosts, per_host = env.distribution_hosts, probes.processes_per_host(env)
+        index, rendezvous = hosts.index(env.current_host), probes.rendezvous_defaults(env, facts)
         jax_port = env.port_on(env.leader, JAX_PORT)
         command = entry.command(
             {
                 **rendezvous,
-                **host.efa_defaults(env, facts),
+                **probes.efa_defaults(env, facts),
                 "JAX_COORDINATOR_ADDRESS": f"{rendezvous['MASTER_ADDR']}:{jax_port}",
             }
         )

@@ -4,36 +4,37 @@ from __future__ import annotations
 
 import socket
 import sys
-from typing import Sequence
 
-from trainlaunch.entry import EntryPoint
-from trainlaunch.environment import Environment
-from trainlaunch.environment.hyperparameters import to_integer
-from trainlaunch.errors import LaunchError
-from trainlaunch.plan import Command, Plan
-from trainlaunch.runners import host
-from trainlaunch.runners.base import Facts, Layer
+from trainlaunch.model.entry_point import EntryPoint
+from trainlaunch.model.environment import Environment
+from trainlaunch.model.errors import LaunchError
+from trainlaunch.model.hyperparameters import to_integer
+from trainlaunch.model.plan import Command, Plan
+from trainlaunch.runners import probes
+from trainlaunch.runners.base import DistributedRunner, Facts, WrappingRunner
 from trainlaunch.runners.mpi.runner import MPIRunner
 
+_PORT = 8000
+_OWN = "127.0.0.1"
 
-class ParameterServerRunner(Layer):
+
+class ParameterServerRunner(DistributedRunner, WrappingRunner):
     """A scheduler on the leader, a server on every host, and the script as each host's worker.
 
     Given an MPIRunner, every rank is a worker.
     """
 
-    def tied_hosts(self, env: Environment) -> Sequence[str]:
-        return env.distribution_hosts
+    ports = (_PORT,)
 
     def probe(self, env: Environment) -> Facts:
         # ps-lite takes an address, not a name.
-        alone = len(env.distribution_hosts) == 1 or env.loopback
+        alone = len(env.distribution_hosts) == 1
         try:
-            address = "127.0.0.1" if alone else socket.gethostbyname(env.leader)
+            address = _OWN if alone else socket.gethostbyname(env.address_of(env.leader))
         except OSError as error:
             raise LaunchError(f"The leader, {env.leader}, does not resolve: {error}") from error
         return self.inner.probe(env).replace(
-            leader_address=address, has_interface=host.probe_host(env).has_interface
+            leader_address=address, has_interface=probes.probe_host(env).has_interface
         )
 
     def plan(self, env: Environment, entry: EntryPoint, facts: Facts) -> Plan:
@@ -41,7 +42,7 @@ class ParameterServerRunner(Layer):
         workers = self.inner.total_processes(env) if isinstance(self.inner, MPIRunner) else hosts
         given = env.raw_hyperparameters
         port = env.port_on(
-            env.leader, to_integer("_ps_port", given.get("_ps_port", 8000), 1, 65535)
+            env.leader, to_integer("_ps_port", given.get("_ps_port", _PORT), 1, 65535)
         )
         shared = entry.with_defaults(
             {
@@ -50,8 +51,8 @@ class ParameterServerRunner(Layer):
                 "DMLC_PS_ROOT_URI": facts.leader_address,
                 "DMLC_PS_ROOT_PORT": str(port),
                 "PS_VERBOSE": str(to_integer("_ps_verbose", given.get("_ps_verbose", 0), 0)),
-                **host.interface_defaults(env, facts, "DMLC_INTERFACE"),
-                **({"DMLC_NODE_HOST": "127.0.0.1"} if hosts == 1 or env.loopback else {}),
+                **probes.interface_defaults(env, facts, "DMLC_INTERFACE"),
+                **({"DMLC_NODE_HOST": _OWN} if probes.is_one_machine(env) else {}),
             }
         )
         services = [

@@ -4,30 +4,37 @@ from __future__ import annotations
 
 import os
 
-from trainlaunch.entry import EntryPoint
-from trainlaunch.environment import Environment
-from trainlaunch.plan import Plan, Ssh
-from trainlaunch.runners import host, remote
-from trainlaunch.runners.base import DistributedRunner, Facts
+from trainlaunch.cluster.ssh import missing_for_ssh
+from trainlaunch.model.entry_point import EntryPoint
+from trainlaunch.model.environment import Environment
+from trainlaunch.model.plan import Plan, Ssh
+from trainlaunch.runners import probes, remote
+from trainlaunch.runners.base import DistributedRunner, Facts, Readiness
 from trainlaunch.standalone import GUESTS_VARIABLE
 
 
 class LeaderRunner(DistributedRunner):
+    name = "leader"
+    ports = (probes.MASTER_PORT,)
+
+    def check(self, env: Environment) -> Readiness:
+        return Readiness(missing_for_ssh(env.variables))
+
     def probe(self, env: Environment) -> Facts:
         return remote.probe_remote(env)
 
     def plan(self, env: Environment, entry: EntryPoint, facts: Facts) -> Plan:
         command = entry.command(
             {
-                **host.rendezvous_defaults(env, facts),
-                **host.efa_defaults(env, facts),
+                **probes.rendezvous_defaults(env, facts),
+                **probes.efa_defaults(env, facts),
                 "OMPI_ALLOW_RUN_AS_ROOT": "1",
                 "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
                 # Only the leader can log in to the others.
                 "OMPI_MCA_plm_rsh_no_tree_spawn": "1",
                 "PRTE_MCA_plm_ssh_no_tree_spawn": "1",
                 "PDSH_RCMD_TYPE": "ssh",
-                **host.interface_defaults(
+                **probes.interface_defaults(
                     env, facts, "OMPI_MCA_btl_tcp_if_include", "OMPI_MCA_oob_tcp_if_include"
                 ),
             }
@@ -40,7 +47,7 @@ class LeaderRunner(DistributedRunner):
             "SM_HOSTFILE": os.path.join(facts.private_dir, "hostfile"),
             GUESTS_VARIABLE: "1",
         }
-        command, slots = command.replace(env=variables), host.processes_per_host(env)
+        command, slots = command.replace(env=variables), probes.processes_per_host(env)
         port = env.port_on(env.current_host, env.settings.ssh_port)
         ssh = Ssh(
             facts.private_dir,

@@ -7,10 +7,10 @@ import re
 import socket
 
 from trainlaunch import standalone
-from trainlaunch.environment import Environment
-from trainlaunch.errors import LaunchError
+from trainlaunch.model.environment import Environment
+from trainlaunch.model.errors import LaunchError
 from trainlaunch.runners.base import Facts
-from trainlaunch.runners.host import probe_host
+from trainlaunch.runners.probes import probe_host
 
 
 def probe_remote(env: Environment, *programs: str) -> Facts:
@@ -43,7 +43,7 @@ def _hostname_library() -> str:
 
 def _private_dir(env: Environment) -> str:
     """mpirun must execute a program there, and splits the path at odd characters."""
-    own = env.loopback.directory if env.loopback else env.variables.get("TMPDIR", "")
+    own = env.network.shared_dir or env.variables.get("TMPDIR", "")
     for parent in (own, "/tmp", "/var/tmp", "/dev/shm", env.base_dir):
         if (
             re.fullmatch(r"/[\w./-]{0,48}", parent, re.ASCII)

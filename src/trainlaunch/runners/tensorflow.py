@@ -1,30 +1,33 @@
-"""TensorFlow's distribution strategies, and the other duties of its container."""
+"""TensorFlow's distribution strategies, and the defaults of its container."""
 
 from __future__ import annotations
 
 import json
 import os
 import sys
-from types import MappingProxyType
 from typing import Sequence
 
 from trainlaunch import standalone, tf_config
-from trainlaunch.entry import EntryPoint
-from trainlaunch.environment import Environment, devices
-from trainlaunch.plan import Command, Plan
-from trainlaunch.runners import host
-from trainlaunch.runners.base import DistributedRunner, Facts, Layer
+from trainlaunch.model.entry_point import EntryPoint
+from trainlaunch.model.environment import Environment
+from trainlaunch.model.plan import Command, Plan
+from trainlaunch.runners import probes
+from trainlaunch.runners.base import DistributedRunner, Facts, Readiness, WrappingRunner
+from trainlaunch.system.programs import probe
 
 _SERVER = os.path.join(standalone.DIRECTORY, "tensorflow_server.py")
 # Hosts never finish importing TensorFlow together, and by default the first waits 1 s to redial.
 _QUICK_REDIAL = {"TF_GRPC_DEFAULT_OPTIONS": "grpc.initial_reconnect_backoff_ms=100"}
 
 
-class MirroredRunner(Layer):
+class MirroredRunner(DistributedRunner, WrappingRunner):
     """For MultiWorkerMirroredStrategy."""
 
-    def tied_hosts(self, env: Environment) -> Sequence[str]:
-        return env.distribution_hosts
+    name = "multi_worker_mirrored_strategy"
+    ports = (tf_config.MIRRORED_PORT,)
+
+    def check(self, env: Environment) -> Readiness:
+        return Readiness(probes.missing_package("tensorflow"))
 
     def plan(self, env: Environment, entry: EntryPoint, facts: Facts) -> Plan:
         hosts = env.distribution_hosts
@@ -39,6 +42,8 @@ class MirroredRunner(Layer):
 
 class TensorFlowServersRunner(DistributedRunner):
     """Parameter servers, in the layout that the setting ``tf_layout`` names."""
+
+    ports = (tf_config.WORKER_PORT, tf_config.PS_PORT, tf_config.COORDINATED_WORKER_PORT)
 
     def plan(self, env: Environment, entry: EntryPoint, facts: Facts) -> Plan:
         coordinated = env.settings.tf_layout == "chief"
@@ -61,24 +66,27 @@ class TensorFlowServersRunner(DistributedRunner):
         return Plan(tasks, services, ports=_own_ports(env, cluster))
 
 
-class TensorFlowDuties(Layer):
+class TensorFlowDefaults(WrappingRunner):
+    """What AWS's TensorFlow container does for every job."""
+
     def amend(self, env: Environment) -> Environment:
         """Tuning gives every trial the same ``model_dir``; each needs its own."""
+        env = self.inner.amend(env)
         raw, model_dir = env.raw_hyperparameters, env.hyperparameters.get("model_dir")
-        if "_tuning_objective_metric" not in raw or not (model_dir and isinstance(model_dir, str)):
+        if not env.option("tuning_metric").text() or not (model_dir and isinstance(model_dir, str)):
             return env
-        if model_dir.startswith("/opt/ml") or not env.job_name:
+        if model_dir.startswith(env.platform.usual_base_dir) or not env.job_name:
             return env
         own = json.dumps(f"{model_dir}/{env.job_name}/model")
-        return env.replace(raw_hyperparameters=MappingProxyType({**raw, "model_dir": own}))
+        return env.replace(raw_hyperparameters={**raw, "model_dir": own})
 
     def probe(self, env: Environment) -> Facts:
         facts, model_dir = self.inner.probe(env), str(env.hyperparameters.get("model_dir"))
         if not model_dir.startswith("s3://") or "S3_REGION" in env.variables:
             return facts
-        argv = [sys.executable, "-m", "trainlaunch.s3", model_dir]
+        argv = [sys.executable, "-m", "trainlaunch.system.s3", model_dir]
         variables = {**env.variables, "SAGEMAKER_REGION": env.region or ""}
-        region = devices.probe(argv, variables, env.settings.probe_timeout) or ""
+        region = probe(argv, variables, env.settings.probe_timeout) or ""
         return facts.replace(bucket_region=region.strip())
 
     def plan(self, env: Environment, entry: EntryPoint, facts: Facts) -> Plan:
@@ -88,8 +96,9 @@ class TensorFlowDuties(Layer):
         return self.inner.plan(env, entry.replace(defaults=defaults), facts)
 
     def review(self, env: Environment) -> Sequence[str]:
-        if not env.is_leader:
-            return ()
+        return [*self.inner.review(env), *(self._review_model(env) if env.is_leader else ())]
+
+    def _review_model(self, env: Environment) -> Sequence[str]:
         folders = {folder: files for folder, _, files in os.walk(env.model_dir) if files}
         saved = [f for f in folders if {"saved_model.pb", "saved_model.pbtxt"} & {*folders[f]}]
         if not folders:
@@ -109,7 +118,7 @@ class TensorFlowDuties(Layer):
 def _reachable(env: Environment, cluster: tf_config.Cluster) -> tf_config.Cluster:
     def endpoint(address: str) -> str:
         name, _, port = address.rpartition(":")
-        return host.endpoint(env, name, int(port))
+        return probes.endpoint(env, name, int(port))
 
     return {role: list(map(endpoint, addresses)) for role, addresses in cluster.items()}
 

@@ -6,43 +6,51 @@ import re
 import shlex
 import sys
 
-from trainlaunch.entry import EntryPoint
-from trainlaunch.environment import Environment
-from trainlaunch.errors import LaunchError
-from trainlaunch.plan import Command, Plan, Ranks
-from trainlaunch.runners import host
-from trainlaunch.runners.base import DistributedRunner, Facts, Layer
+from trainlaunch.model.entry_point import EntryPoint
+from trainlaunch.model.environment import Environment
+from trainlaunch.model.errors import LaunchError, setting_key
+from trainlaunch.model.plan import Command, Plan, Ranks
+from trainlaunch.runners import probes
+from trainlaunch.runners.base import DistributedRunner, Facts, Readiness, WrappingRunner
 from trainlaunch.standalone import RANK_PROXY
+from trainlaunch.system.programs import find_program, installed
 
 XLA_WORKER_PORT = 43857
 XLA_MESH_PORT = 53957
 
-_OPTIONS = "sagemaker_launcher_torchrun_options"
+_OPTIONS = setting_key("torchrun_options")
 
 
 class TorchRunner(DistributedRunner):
     """Every host runs torchrun, which sees neither the script nor its arguments."""
 
+    name = "torch_distributed"
+    ports = (probes.MASTER_PORT,)
+
+    def check(self, env: Environment) -> Readiness:
+        has_torchrun = find_program("torchrun", env.variables)
+        return Readiness([] if has_torchrun else probes.missing_package("torch"))
+
     def probe(self, env: Environment) -> Facts:
-        facts = host.probe_host(env, "torchrun", "neuron_parallel_compile")
-        return facts.replace(packages=host.installed("torch"))
+        facts = probes.probe_host(env, "torchrun", "neuron_parallel_compile")
+        return facts.replace(packages=installed("torch"))
 
     def plan(self, env: Environment, entry: EntryPoint, facts: Facts) -> Plan:
         defaults = {
             **_container_defaults(env, facts),
             "NCCL_PROTO": "simple",
-            **host.efa_defaults(env, facts),
+            **probes.efa_defaults(env, facts),
         }
         if "FI_EFA_USE_DEVICE_RDMA" in defaults:
             defaults["RDMAV_FORK_SAFE"] = "1"
         command = entry.command(defaults)
         variables = {**env.variables, **command.env}
         hosts = env.distribution_hosts
-        ours = {"nnodes": str(len(hosts)), "nproc_per_node": str(host.processes_per_host(env))}
-        if hosts[1:]:
+        ours = {"nnodes": str(len(hosts)), "nproc_per_node": str(probes.processes_per_host(env))}
+        if len(hosts) > 1:
             ours["master_addr"] = variables["MASTER_ADDR"]
             ours["node_rank"] = str(hosts.index(env.current_host))
-        elif "MASTER_ADDR" in env.variables or env.loopback:
+        elif "MASTER_ADDR" in env.variables:
             ours["master_addr"] = variables["MASTER_ADDR"]
         ours["master_port"] = variables["MASTER_PORT"]
         words, given = _user_options(env.settings.torchrun_options)
@@ -65,8 +73,13 @@ class TorchRunner(DistributedRunner):
 
 
 class XLARunner(DistributedRunner):
+    name = "pytorch_xla"
+
+    def check(self, env: Environment) -> Readiness:
+        return Readiness(probes.missing_package("torch_xla"), "on hosts with a GPU")
+
     def probe(self, env: Environment) -> Facts:
-        return host.probe_host(env).replace(packages=host.installed("torch", "torch_xla"))
+        return probes.probe_host(env).replace(packages=installed("torch", "torch_xla"))
 
     def plan(self, env: Environment, entry: EntryPoint, facts: Facts) -> Plan:
         gpus, hosts = str(env.devices.gpus), env.distribution_hosts
@@ -81,7 +94,7 @@ class XLARunner(DistributedRunner):
                 "torch_xla is missing. Add this line to the Dockerfile: RUN pip install torch_xla"
             )
         workers = (
-            f"localservice:{index};{host.endpoint(env, name, XLA_WORKER_PORT)}"
+            f"localservice:{index};{probes.endpoint(env, name, XLA_WORKER_PORT)}"
             for index, name in enumerate(hosts)
         )
         defaults = {
@@ -95,8 +108,8 @@ class XLARunner(DistributedRunner):
             "XRT_SHARD_WORLD_SIZE": str(len(hosts)),
             "XRT_WORKERS": "|".join(workers),
         }
-        if hosts[1:]:
-            defaults["XRT_MESH_SERVICE_ADDRESS"] = host.endpoint(env, env.leader, XLA_MESH_PORT)
+        if len(hosts) > 1:
+            defaults["XRT_MESH_SERVICE_ADDRESS"] = probes.endpoint(env, env.leader, XLA_MESH_PORT)
         spawn = (sys.executable, "-m", "torch_xla.distributed.xla_spawn", "--num_gpus", gpus)
         command = entry.replace(launch=(*spawn, entry.name)).command(defaults)
         # xla_spawn passes no signal on to the processes that train.
@@ -104,11 +117,13 @@ class XLARunner(DistributedRunner):
         return Plan(tasks=[command.replace(signal_group=True)], ports=ports)
 
 
-class PyTorchDuties(Layer):
+class PyTorchDefaults(WrappingRunner):
+    """What AWS's PyTorch container does for every job."""
+
     def probe(self, env: Environment) -> Facts:
         facts = self.inner.probe(env)
-        packages = {**facts.packages, **host.installed("torch")}
-        return facts.replace(packages=packages, has_interface=host.probe_host(env).has_interface)
+        packages = {**facts.packages, **installed("torch")}
+        return facts.replace(packages=packages, has_interface=probes.probe_host(env).has_interface)
 
     def plan(self, env: Environment, entry: EntryPoint, facts: Facts) -> Plan:
         return self.inner.plan(env, entry.replace(defaults=_container_defaults(env, facts)), facts)
@@ -116,7 +131,7 @@ class PyTorchDuties(Layer):
 
 def _container_defaults(env: Environment, facts: Facts) -> dict[str, str]:
     defaults = {
-        **host.rendezvous_defaults(env, facts),
+        **probes.rendezvous_defaults(env, facts),
         # As under AWS's container, also on one host.
         "MASTER_ADDR": env.address_of(env.leader),
         "NCCL_IB_DISABLE": "1",

@@ -11,7 +11,7 @@ import stat
 import tarfile
 from typing import IO, Any, BinaryIO, Iterator
 
-from trainlaunch.errors import LaunchError
+from trainlaunch.model.errors import LaunchError
 from trainlaunch.staging.folder import Folder, skip
 
 CHUNK = 1 << 20

@@ -13,7 +13,7 @@ import tempfile
 from typing import Iterator
 from urllib.parse import urlsplit
 
-from trainlaunch.errors import LaunchError
+from trainlaunch.model.errors import LaunchError
 
 _ARN = r"arn:[^:]+:codeartifact:([^:]+):([^:]+):repository/([^/]+)/(.+)"
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import logging
 import shutil
 import time
 from collections import deque
@@ -12,10 +13,12 @@ from typing import Any, Callable, Iterable, Iterator, TypeVar
 from botocore import exceptions
 from retrying import Retrying
 
-from trainlaunch import log, s3
-from trainlaunch.errors import LaunchError
+from trainlaunch.model.errors import LaunchError
 from trainlaunch.staging.folder import Folder
 from trainlaunch.staging.limits import Budget
+from trainlaunch.system import s3
+
+log = logging.getLogger("trainlaunch")
 
 T = TypeVar("T")
 
@@ -159,7 +162,7 @@ def _ahead(work: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
 
 def _persist(request: Callable[[], T]) -> T:
     retrying = Retrying(
-        retry_on_exception=_may_pass,
+        retry_on_exception=_is_transient,
         stop_max_delay=_RETRY_SECONDS * 1000,
         wait_exponential_multiplier=50,
         wait_exponential_max=3000,
@@ -178,8 +181,8 @@ def _persist(request: Callable[[], T]) -> T:
     return result
 
 
-def _may_pass(error: BaseException) -> bool:
-    passing = s3.may_pass(error)
+def _is_transient(error: BaseException) -> bool:
+    passing = s3.is_transient(error)
     if passing:
         log.info("Trying S3 again after: %s", " ".join(str(error).split())[:200])
     return passing

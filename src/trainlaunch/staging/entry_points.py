@@ -8,7 +8,7 @@ import sys
 from codecs import BOM_UTF8
 
 from trainlaunch import standalone
-from trainlaunch.errors import LaunchError
+from trainlaunch.model.errors import LaunchError
 from trainlaunch.staging.packages import is_package
 
 _FILES_LISTED = 12

@@ -11,11 +11,11 @@ import os
 import shutil
 import sys
 
-from trainlaunch import log
-from trainlaunch.errors import LaunchError
+from trainlaunch.model.errors import LaunchError
 from trainlaunch.staging import archive, without_file_scheme
 from trainlaunch.staging.folder import Folder, skip
 from trainlaunch.staging.limits import Budget
+from trainlaunch.system.logs import log_to_stderr
 
 
 def fetch(source: str, directory: str, region: str | None = None) -> None:
@@ -82,11 +82,11 @@ def _copy(source: str, directory: str, folder: Folder) -> None:
 
 
 if __name__ == "__main__":
-    log.writer = log.to_stderr
+    log_to_stderr()
     try:
         fetch(*sys.argv[1:])
     except LaunchError as error:
-        log.to_stderr(str(error), prefix="")
+        print(error, file=sys.stderr, flush=True)
         # Requests that are still being tried must not hold the failure back.
         os._exit(1)
     os._exit(0)

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import shutil
 import tempfile
 from typing import BinaryIO
 
-from trainlaunch import log
 from trainlaunch.staging import SCRATCH_PREFIX
 from trainlaunch.staging.limits import Budget
+
+log = logging.getLogger("trainlaunch")
 
 
 class Folder:

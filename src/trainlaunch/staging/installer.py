@@ -8,18 +8,21 @@ from __future__ import annotations
 import contextlib
 import importlib
 import importlib.util
+import logging
 import os
 import re
 import subprocess
 import sys
 from typing import Dict, List, Sequence, Tuple
 
-from trainlaunch import log
-from trainlaunch.errors import LaunchError
+from trainlaunch.model.errors import LaunchError
 from trainlaunch.staging import codeartifact
 from trainlaunch.staging.packages import may_be_application
 from trainlaunch.staging.satisfied import all_satisfied
 from trainlaunch.staging.uv import uv_install
+from trainlaunch.system.logs import log_to_stderr
+
+log = logging.getLogger("trainlaunch")
 
 # From setuptools, hatch and poetry: there are only loose files, which no one has ever installed.
 _NOTHING_TO_BUILD = rb"Multiple top-level|determine which files to ship|No file/folder found for"
@@ -116,7 +119,7 @@ def _dependencies() -> list[str]:
 
 
 if __name__ == "__main__":
-    log.writer = log.to_stderr
+    log_to_stderr()
     try:
         sys.exit(install(*sys.argv[1:]))
     except LaunchError as error:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from trainlaunch.errors import LaunchError
+from trainlaunch.model.errors import LaunchError
 
 MOST_BYTES = 50 * 10**9
 MOST_FILES = 250_000

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import sys
 
-from trainlaunch import log
-from trainlaunch.environment import Environment
-from trainlaunch.errors import LaunchError
-from trainlaunch.plan import Command
+from trainlaunch.model.environment import Environment
+from trainlaunch.model.errors import LaunchError
+from trainlaunch.model.plan import Command
 from trainlaunch.staging import SCRATCH_PREFIX, entry_points, without_file_scheme
+
+log = logging.getLogger("trainlaunch")
 
 REQUIREMENTS = "requirements.txt"
 #: Set by ``train local``, whose hosts may have no network.
@@ -46,7 +48,7 @@ def install_steps(
     if env.variables.get(INSTALLED_VARIABLE) == directory:
         return {}
     requirements = _requirements(env.settings.requirements, copy or directory)
-    cache = env.variables.get("SAGEMAKER_MANAGED_WARMPOOL_CACHE_DIRECTORY") or os.path.join(
+    cache = env.option("cache_dir").text() or os.path.join(
         env.base_dir, "sagemaker", "warmpoolcache"
     )
 

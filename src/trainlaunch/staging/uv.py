@@ -12,8 +12,8 @@ import sys
 import sysconfig
 from typing import Mapping
 
-from trainlaunch.environment.devices import find_program
 from trainlaunch.staging import without_file_scheme
+from trainlaunch.system.programs import find_program
 
 # pip's option, uv's variable, and what joins a list there.
 _VARIABLES = {

@@ -5,10 +5,12 @@ The launcher holds a ``Sync``. All that needs boto3 runs in a helper process, ``
 
 from __future__ import annotations
 
+import logging
 import os
 
-from trainlaunch import log
 from trainlaunch.sync.handle import Sync
+
+log = logging.getLogger("trainlaunch")
 
 __all__ = ["Sync", "start_sync"]
 

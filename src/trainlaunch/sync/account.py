@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from typing import Any
 
-from trainlaunch import log
 from trainlaunch.sync import reports
 from trainlaunch.sync.files import Ledger, Receipt, walk
+
+log = logging.getLogger("trainlaunch")
 
 _MOST_LISTED = 1000
 _MOST_VANISHED_LISTED = 20

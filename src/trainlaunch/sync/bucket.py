@@ -12,10 +12,10 @@ from typing import Any, Callable
 from botocore import exceptions
 from retrying import retry
 
-from trainlaunch import s3
 from trainlaunch.sync.backlog import LONGEST_PAUSE
 from trainlaunch.sync.shortcut import ANSWER_SECONDS, Shortcut
 from trainlaunch.sync.source import Source
+from trainlaunch.system import s3
 
 _PART_SENDERS = 8
 _PART_RETRY_SECONDS = 60
@@ -91,7 +91,9 @@ class Bucket:
 def _persist(request: Callable[..., Any], **parameters: object) -> Any:
     """Rides out an outage, which would otherwise cost all the parts that are already sent."""
     return retry(
-        retry_on_exception=lambda error: s3.may_pass(error) and "NoSuchUpload" not in str(error),
+        retry_on_exception=lambda error: (
+            s3.is_transient(error) and "NoSuchUpload" not in str(error)
+        ),
         stop_max_delay=_PART_RETRY_SECONDS * 1000,
         wait_exponential_multiplier=50,
         wait_exponential_max=LONGEST_PAUSE * 1000,

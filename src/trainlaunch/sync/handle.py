@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import atexit
+import logging
 import math
 import os
 import threading
 import time
 from typing import Callable, NamedTuple
 
-from trainlaunch import log
 from trainlaunch.sync.account import Account
 from trainlaunch.sync.helper import Helper
+
+log = logging.getLogger("trainlaunch")
 
 
 class _Limits(NamedTuple):

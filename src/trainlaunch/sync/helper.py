@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import json
+import logging
 import os
 import subprocess
 import sys
 import threading
 import time
 
-from trainlaunch import log
 from trainlaunch.sync import reports
 from trainlaunch.sync.account import Account
+
+log = logging.getLogger("trainlaunch")
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 60
 _DEATHS_IN_SWEEP = 3

@@ -8,12 +8,12 @@ import threading
 import time
 from functools import partial
 
-from trainlaunch.s3 import may_pass
 from trainlaunch.sync import reports
 from trainlaunch.sync.backlog import Backlog
 from trainlaunch.sync.bucket import Bucket
 from trainlaunch.sync.files import Ledger
 from trainlaunch.sync.source import Rewritten, Source
+from trainlaunch.system.s3 import is_transient
 
 _THREADS = 8
 _READS_OF_A_CHANGING_FILE = 3
@@ -49,7 +49,7 @@ class Workers:
                 self._update(name, held)
             except Exception as error:
                 self._fail(name, error)
-                if held is not None and may_pass(error):
+                if held is not None and is_transient(error):
                     self._backlog.held.give_back(name, held)
                     held = None
             if held is not None:
@@ -91,7 +91,7 @@ class Workers:
         self._ledger.forget(name)
         reason = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
         reports.send(reports.FAILED, name, " ".join(reason.split()) or type(error).__name__)
-        if may_pass(error):
+        if is_transient(error):
             self._backlog.back_off()
             self._backlog.add(name)
         else:

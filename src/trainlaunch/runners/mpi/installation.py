@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import re
 
-from trainlaunch.environment import Environment
-from trainlaunch.environment.devices import probe
-from trainlaunch.errors import LaunchError, apt_line, missing_program
-from trainlaunch.runners.base import Facts
+from trainlaunch.cluster.ssh import missing_for_ssh
+from trainlaunch.model.environment import Environment
+from trainlaunch.model.errors import LaunchError, apt_line, missing_program
+from trainlaunch.runners.base import Facts, Readiness
 from trainlaunch.runners.remote import probe_remote
+from trainlaunch.system.programs import probe
 
 _PACKAGES = "openmpi-bin openssh-server"
+_NAMES = {"openmpi4": "Open MPI 4", "openmpi5": "Open MPI 5", "mpich": "MPICH"}
 
 
 def probe_mpi(env: Environment) -> Facts:
@@ -21,9 +23,19 @@ def probe_mpi(env: Environment) -> Facts:
     # Open MPI 5 refuses root even this.
     as_root = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
     version = probe([mpirun, "--version"], {**env.variables, **as_root}, env.settings.probe_timeout)
-    # On loopback, MPI must see the one machine that there is.
-    misnamed = facts.misnamed and not env.loopback
-    return facts.replace(mpi=_dialect(mpirun, version or ""), misnamed=misnamed)
+    return facts.replace(mpi=_dialect(mpirun, version or ""))
+
+
+def check_mpi(env: Environment) -> Readiness:
+    missing = missing_for_ssh(env.variables)
+    try:
+        facts = probe_mpi(env)
+    except LaunchError:
+        return Readiness([apt_line("openmpi-bin"), *missing])
+    remarks = _NAMES[facts.mpi]
+    if not facts.hostname_library:
+        remarks += "; if hosts share a hostname, install trainlaunch with gcc present"
+    return Readiness(missing, remarks)
 
 
 def _dialect(mpirun: str, version: str) -> str:

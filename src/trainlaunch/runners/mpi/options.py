@@ -6,7 +6,7 @@ import re
 import shlex
 from typing import Iterator, Mapping, Sequence
 
-from trainlaunch.errors import LaunchError
+from trainlaunch.model.errors import LaunchError
 
 _MCA = ("mca", "gmca", "omca", "prtemca", "pmixmca", "gpmixmca")
 

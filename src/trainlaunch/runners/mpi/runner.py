@@ -5,19 +5,21 @@ from __future__ import annotations
 import os
 from typing import Sequence
 
-from trainlaunch.entry import EntryPoint
-from trainlaunch.environment import Environment
-from trainlaunch.environment.hyperparameters import to_integer, unwrap
-from trainlaunch.plan import Command, Plan, Ranks, Ssh
-from trainlaunch.runners import host
-from trainlaunch.runners.base import DistributedRunner, Facts
+from trainlaunch.model.entry_point import EntryPoint
+from trainlaunch.model.environment import Environment
+from trainlaunch.model.hyperparameters import unwrap
+from trainlaunch.model.plan import Command, Plan, Ranks, Ssh
+from trainlaunch.runners import probes
+from trainlaunch.runners.base import DistributedRunner, Facts, Readiness
 from trainlaunch.runners.mpi import options
-from trainlaunch.runners.mpi.installation import probe_mpi
+from trainlaunch.runners.mpi.installation import check_mpi, probe_mpi
 from trainlaunch.runners.remote import hostname_variables
 from trainlaunch.standalone import RANK_PROXY
+from trainlaunch.system.programs import find_program
 
 # The form that metric regexes written for AWS's containers expect.
 _TAG = "[1,mpirank:{rank},{host}]<{stream}>:"
+_DATA_PARALLEL_PORT = 7592
 _NO_LIBRARY = (
     "Give each container its own hostname, or install trainlaunch with a C compiler present "
     "(RUN apt-get install -y gcc), which builds the library that corrects it."
@@ -27,16 +29,23 @@ _NO_LIBRARY = (
 class MPIRunner(DistributedRunner):
     """The leader runs mpirun, which reaches the followers through the job's own sshd."""
 
-    _custom_options = "sagemaker_mpi_custom_mpi_options"
+    name = "mpi"
+    _custom_options = "mpi_options"
+
+    def check(self, env: Environment) -> Readiness:
+        return check_mpi(env)
 
     def probe(self, env: Environment) -> Facts:
         return probe_mpi(env)
 
     def plan(self, env: Environment, entry: EntryPoint, facts: Facts) -> Plan:
         hosts = env.distribution_hosts
-        user = options.parse(
-            self._custom_options, str(env.option(self._custom_options, "")), facts.mpi
-        )
+        custom = env.option(self._custom_options)
+        user = options.parse(custom.key, custom.text(), facts.mpi)
+        hosts_share_a_machine = len(hosts) > 1 and probes.is_one_machine(env)
+        if hosts_share_a_machine:
+            # MPI must see the one machine that there is.
+            facts = facts.replace(misnamed=False)
         command = entry.command(self._rank_defaults(env, facts), prefix=self._prefix(env, facts))
         variables = {**command.env, **user.variables}
         variables.update(hostname_variables(env, facts, variables.get("LD_PRELOAD")))
@@ -46,8 +55,8 @@ class MPIRunner(DistributedRunner):
         mpich = facts.mpi == "mpich"
         rank_variable = "PMI_RANK" if mpich else "OMPI_COMM_WORLD_RANK"
         proxy: Sequence[str] = RANK_PROXY
-        if env.loopback and hosts[1:]:
-            proxy = (*proxy, rank_variable, str(host.processes_per_host(env)), *hosts)
+        if hosts_share_a_machine:
+            proxy = (*proxy, rank_variable, str(probes.processes_per_host(env)), *hosts)
         engine = None
         if env.is_leader:
             words = options.merge(self._default_options(env, facts), user, env.variables)
@@ -57,7 +66,7 @@ class MPIRunner(DistributedRunner):
                 engine_env,
                 entry.directory,
             )
-        first_rank_here = hosts.index(env.current_host) * host.processes_per_host(env)
+        first_rank_here = hosts.index(env.current_host) * probes.processes_per_host(env)
         ranks = Ranks(
             command.replace(env=variables, cwd=directory),
             engine,
@@ -68,18 +77,17 @@ class MPIRunner(DistributedRunner):
             tag=_TAG,
         )
         remedy = None if facts.hostname_library else _NO_LIBRARY
-        port = env.settings.ssh_port if _logs_in(env) else None
+        port = None if probes.is_one_machine(env) else env.settings.ssh_port
         ports = {"sshd": port} if port and not env.is_leader else {}
         return Plan(ranks=ranks, ssh=Ssh(facts.private_dir, port, remedy), ports=ports)
 
     def total_processes(self, env: Environment) -> int:
-        name = "sagemaker_mpi_num_processes"
-        return to_integer(name, env.option(name, _slots(env)), 1)
+        return env.option("total_processes").integer(_slots(env), 1)
 
     def _default_options(self, env: Environment, facts: Facts) -> list[list[str]]:
-        hosts, per_host = env.distribution_hosts, host.processes_per_host(env)
+        hosts, per_host = env.distribution_hosts, probes.processes_per_host(env)
         # One machine needs no DNS.
-        spread = _logs_in(env)
+        spread = not probes.is_one_machine(env)
         slots = (
             ",".join(f"{name}:{per_host}" for name in hosts)
             if spread
@@ -97,7 +105,7 @@ class MPIRunner(DistributedRunner):
             )
             return [*words, ["-launcher", "ssh"], ["-launcher-exec", ssh], way_back]
         parameters = {
-            **host.interface_defaults(env, facts, "btl_tcp_if_include", "oob_tcp_if_include"),
+            **probes.interface_defaults(env, facts, "btl_tcp_if_include", "oob_tcp_if_include"),
             "plm_rsh_no_tree_spawn": "1",
             "pml": "ob1",
             "btl": "^openib",
@@ -105,11 +113,9 @@ class MPIRunner(DistributedRunner):
             "btl_vader_single_copy_mechanism": "none",
             "orte_keep_fqdn_hostnames": "1",
         }
-        if env.loopback:
-            # Open MPI 5 refuses the loopback interface here.
+        if env.network_interface in ("lo", "lo0"):
+            # Open MPI 5 refuses that interface here.
             parameters.pop("oob_tcp_if_include", None)
-            # A killed rank would leave its segment in this machine's /dev/shm.
-            parameters["btl_vader_backing_directory"] = facts.private_dir
         if spread:
             # The daemons check that the agent's first word exists on their own hosts too.
             parameters["plm_rsh_agent"] = f"/bin/sh {ssh}"
@@ -143,13 +149,20 @@ class MPIRunner(DistributedRunner):
         if parameters is None or parameters.get("ddp_dist_backend", "auto") != "auto":
             return ()
         tool = facts.programs.get("smddpmprun")
-        return (tool, "-i", host.instance_type(env), "--allow-bypass") if tool else ()
+        return (tool, "-i", probes.instance_type(env), "--allow-bypass") if tool else ()
 
 
 class DataParallelRunner(MPIRunner):
-    """For smdataparallel and pytorch_ddp."""
+    """For AWS's data parallel library."""
 
-    _custom_options = "sagemaker_distributed_dataparallel_custom_mpi_options"
+    name = "smdataparallel"
+    ports = (_DATA_PARALLEL_PORT,)
+    _custom_options = "dataparallel_options"
+
+    def check(self, env: Environment) -> Readiness:
+        has_tool = find_program("smddprun", env.variables)
+        remarks = "" if has_tool else "as plain MPI: AWS's smddprun is absent"
+        return Readiness(check_mpi(env).missing, remarks)
 
     def total_processes(self, env: Environment) -> int:
         return _slots(env)
@@ -165,28 +178,32 @@ class DataParallelRunner(MPIRunner):
             **defaults,
             "SMDATAPARALLEL_USE_HOMOGENEOUS": "1",
             "SMDATAPARALLEL_SERVER_ADDR": env.address_of(env.leader),
-            "SMDATAPARALLEL_SERVER_PORT": str(env.port_on(env.leader, 7592)),
-            "SAGEMAKER_INSTANCE_TYPE": host.instance_type(env),
+            "SMDATAPARALLEL_SERVER_PORT": str(env.port_on(env.leader, _DATA_PARALLEL_PORT)),
+            "SAGEMAKER_INSTANCE_TYPE": probes.instance_type(env),
         }
 
     def _prefix(self, env: Environment, facts: Facts) -> Sequence[str]:
         return [facts.programs["smddprun"]] if "smddprun" in facts.programs else ()
 
 
-def _logs_in(env: Environment) -> bool:
-    return len(env.distribution_hosts) > 1 and not env.loopback
+class PyTorchDDPRunner(DataParallelRunner):
+    name = "pytorch_ddp"
+
+    def check(self, env: Environment) -> Readiness:
+        found = super().check(env)
+        return found.replace(missing=[*found.missing, *probes.missing_package("torch")])
 
 
 def _slots(env: Environment) -> int:
-    return host.processes_per_host(env) * len(env.distribution_hosts)
+    return probes.processes_per_host(env) * len(env.distribution_hosts)
 
 
 def _nccl_defaults(env: Environment, facts: Facts) -> dict[str, str]:
     return {
-        **host.interface_defaults(env, facts, "NCCL_SOCKET_IFNAME"),
-        **host.efa_defaults(env, facts),
+        **probes.interface_defaults(env, facts, "NCCL_SOCKET_IFNAME"),
+        **probes.efa_defaults(env, facts),
         "NCCL_DEBUG": "INFO",
-        **host.host_identity(env),
+        **probes.host_identity(env),
     }
 
 

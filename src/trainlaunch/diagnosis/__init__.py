@@ -1,0 +1,1 @@
+"""Says what went wrong: reasons, hints, stacks and masking."""

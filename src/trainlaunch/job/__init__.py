@@ -1,0 +1,1 @@
+"""The sequence of a job, and its variants."""

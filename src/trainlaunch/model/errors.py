@@ -1,0 +1,37 @@
+"""The error that users are meant to read."""
+
+from __future__ import annotations
+
+import difflib
+from typing import Iterable
+
+SETTING_PREFIX = "sagemaker_launcher_"
+
+
+class LaunchError(Exception):
+    """The job cannot run. The message names what is wrong and the remedy."""
+
+
+def suggest(given: str, valid: Iterable[str]) -> str:
+    """A sentence that offers the nearest valid name, or all of them when none is near."""
+    names = sorted(valid)
+    nearest = difflib.get_close_matches(given, names, n=1)
+    return f"Did you mean {nearest[0]}?" if nearest else f"Use one of: {', '.join(names)}."
+
+
+def setting_key(name: str) -> str:
+    """The name under which the user gives one of the launcher's settings."""
+    return SETTING_PREFIX + name
+
+
+def missing_program(program: str, package: str) -> LaunchError:
+    remedy = f"Add this line to the Dockerfile: {apt_line(package)}"
+    return LaunchError(f"{program} is not on PATH. {remedy}")
+
+
+def apt_line(packages: str) -> str:
+    return f"RUN apt-get update && apt-get install -y {packages}"
+
+
+def pip_line(packages: str) -> str:
+    return f"RUN pip install {packages}"

@@ -1,0 +1,107 @@
+"""What this host runs: frozen data that runners build and the supervisor carries out."""
+
+from __future__ import annotations
+
+import shlex
+from dataclasses import dataclass, field
+from typing import Mapping, Sequence
+
+from trainlaunch.model.record import Record
+
+
+@dataclass(frozen=True)
+class Command(Record):
+    """One process. ``env`` is added to the variables that the launcher inherited."""
+
+    name: str
+    argv: Sequence[str]
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    cwd: str | None = None
+    #: Send a stop to its descendants too, and wait for them. Shells pass no signals on.
+    signal_group: bool = False
+    #: For a service: exiting 0 on its own is no failure.
+    may_finish: bool = False
+    #: For a service: no host starts its tasks before this text appears in its output.
+    ready_text: str | None = None
+    #: Keep its output for the failure reason, but out of the log.
+    quiet: bool = False
+    #: For a task: its rank, which a failure reason then gives.
+    rank: int | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.argv, str) or not self.argv:
+            raise TypeError(f"argv of {self.name} must be a non-empty list of arguments")
+        object.__setattr__(self, "argv", tuple(self.argv))
+
+    def __str__(self) -> str:
+        return f"{self.name}: {shlex.join(self.argv)}"
+
+
+@dataclass(frozen=True)
+class Ranks(Record):
+    """Tasks that an engine (mpirun, torchrun) asks for.
+
+    The engine starts ``standalone.RANK_PROXY`` in place of each rank. The proxy hands the engine's
+    variables to this host's launcher, which runs ``command`` as its own child. So arguments,
+    secrets, output, signals and exit statuses never pass through the engine.
+    """
+
+    command: Command
+    #: None on a host that another host's engine reaches by SSH.
+    engine: Command | None
+    #: What the engine and its daemons add to the inherited variables on this host.
+    engine_env: Mapping[str, str] = field(repr=False)
+    #: The engine is known to place at least one rank on this host.
+    required: bool
+    rank_variable: str
+    world_size_variable: str
+    #: Precedes each line of output; may use {host}, {rank} and {stream}.
+    tag: str = ""
+    #: The engine restarts failed ranks, so only its own exit ends the job.
+    restarts: bool = False
+
+
+@dataclass(frozen=True)
+class Ssh(Record):
+    """The leader must be able to log in to every follower."""
+
+    #: Private and made for the job. It holds the keys, and on the leader the program ``ssh``.
+    directory: str
+    #: This host's sshd. None if nobody logs in, and only the directory is needed.
+    port: int | None
+    #: Refuse the job, with this remedy, if the hosts' hostnames do not tell them apart.
+    hostname_remedy: str | None = None
+    #: For a script that logs in by itself, also to the leader: whose variables a login gets.
+    session: Command | None = None
+    #: Goes into the directory, under that name.
+    hostfile: str = ""
+
+
+@dataclass(frozen=True)
+class Plan(Record):
+    """Every task must exit 0. Services run until every task on every tied host has ended."""
+
+    tasks: Sequence[Command] = ()
+    services: Sequence[Command] = ()
+    ranks: Ranks | None = None
+    ssh: Ssh | None = None
+    #: The ports known to be opened on this host, by purpose. Only ``--dry-run`` reads them.
+    ports: Mapping[str, int] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "tasks", tuple(self.tasks))
+        object.__setattr__(self, "services", tuple(self.services))
+
+    def commands(self) -> list[tuple[str, Command]]:
+        """Every command, with its role."""
+        found = [("service", command) for command in self.services]
+        found += [("task", command) for command in self.tasks]
+        if self.ranks:
+            found += [("engine", self.ranks.engine)] if self.ranks.engine else []
+            found.append(("each rank", self.ranks.command))
+        if self.ssh and self.ssh.session and not self.tasks:
+            found.append(("each login", self.ssh.session.replace(name="ssh", argv=["COMMAND"])))
+        return found
+
+    def __str__(self) -> str:
+        return "\n".join(dict.fromkeys(f"{role} {command}" for role, command in self.commands()))

@@ -1,0 +1,100 @@
+"""The launcher's own settings: each one's type, default and parser."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+from typing import Any, Callable
+
+from trainlaunch.model.arguments import STYLES, unpassable
+from trainlaunch.model.errors import LaunchError, suggest
+from trainlaunch.model.hyperparameters import decode, to_integer, to_switch, unwrap
+from trainlaunch.model.record import Record
+
+_Parser = Callable[[str, Any], Any]
+_YEAR = 365 * 24 * 3600
+
+
+def _seconds(name: str, value: Any) -> float:
+    number = unwrap(value)
+    if type(number) not in (int, float) or not 0 <= number <= _YEAR:
+        raise LaunchError(f"{name} is {value!r}. Set it to a number of seconds, such as 60.")
+    return float(number)
+
+
+def _positive_seconds(name: str, value: Any) -> float:
+    seconds = _seconds(name, value)
+    if not seconds:
+        raise LaunchError(f"{name} is {value!r}. Set it to more than 0 seconds.")
+    return seconds
+
+
+def _port(name: str, value: Any) -> int:
+    return to_integer(name, value, 1, 65534)
+
+
+def _text(name: str, value: Any) -> str:
+    text = decode(value)
+    return text if isinstance(text, str) else str(value)
+
+
+def _verbatim(name: str, value: Any) -> str:
+    return str(value)
+
+
+def _words(name: str, value: Any) -> tuple[str, ...]:
+    try:
+        # Numbers keep their spelling.
+        words = json.loads(_text(name, value), parse_float=str, parse_int=str)
+    except (ValueError, RecursionError):
+        words = value
+    if not isinstance(words, list) or not all(isinstance(word, str) for word in words):
+        raise LaunchError(f'{name} is {value!r}. Set it to a JSON list, such as ["fit", "-v"].')
+    if problem := next(filter(None, map(unpassable, words)), None):
+        raise LaunchError(f"A word of {name} cannot be an argument: {problem}. Remove it.")
+    return tuple(words)
+
+
+def one_of(*choices: str) -> _Parser:
+    def parse(name: str, value: Any) -> str:
+        text = str(unwrap(value)).strip().lower()
+        if text not in choices:
+            raise LaunchError(f"{name} is {value!r}. {suggest(text, choices)}")
+        return text
+
+    return parse
+
+
+def _count(name: str, value: Any) -> int:
+    return to_integer(name, value, 0)
+
+
+def _setting(default: Any, parse: _Parser = _text, *, shown: bool = True) -> Any:
+    return field(default=default, repr=shown, metadata={"parse": parse})
+
+
+@dataclass(frozen=True)
+class Settings(Record):
+    """A test holds docs/settings.rst to this table."""
+
+    #: Checked against the registry of runners when a job is loaded.
+    distribution: str | None = _setting(None)
+    framework: str | None = _setting(None, one_of("mxnet", "pytorch", "tensorflow"))
+    tf_layout: str = _setting("master", one_of("master", "chief"))
+    torchrun_options: str = _setting("")
+    requirements: str = _setting("requirements.txt")
+    install_package: bool = _setting(True, to_switch)
+    arg_style: str = _setting("pairs", one_of(*STYLES))
+    args: tuple[str, ...] = _setting((), _words)
+    hyperparameters_file: str = _setting("")
+    stop_grace: float = _setting(110, _seconds)
+    hang_timeout: float = _setting(0, _seconds)
+    quiet_notice: float = _setting(300, _seconds)
+    max_restarts: int = _setting(0, _count)
+    peer_timeout: float = _setting(60, _seconds)
+    join_timeout: float = _setting(900, _positive_seconds)
+    probe_timeout: float = _setting(30, _positive_seconds)
+    link_port: int = _setting(7700, _port)
+    ssh_port: int = _setting(7722, _port)
+    secret: str = _setting("", _verbatim, shown=False)
+    secret_file: str = _setting("")

@@ -1,0 +1,99 @@
+"""Probes of this host that several runners share, and the network defaults that follow."""
+
+from __future__ import annotations
+
+import os
+import socket
+
+from trainlaunch.model.environment import Environment
+from trainlaunch.model.errors import pip_line
+from trainlaunch.runners.base import Facts
+from trainlaunch.system.programs import find_program, is_installed
+
+RDMA_INSTANCES = (
+    "ml.p4d.24xlarge",
+    "ml.p4de.24xlarge",
+    "ml.p5.48xlarge",
+    "ml.p5e.48xlarge",
+    "ml.trn1.32xlarge",
+    "ml.p6e-gb200.36xlarge",
+)
+EFA_INSTANCES = (
+    "ml.g4dn.8xlarge",
+    "ml.g4dn.12xlarge",
+    "ml.g5.48xlarge",
+    "ml.p3dn.24xlarge",
+    *RDMA_INSTANCES,
+)
+
+MASTER_PORT = 7777
+
+
+def probe_host(env: Environment, *programs: str) -> Facts:
+    found = {name: find_program(name, env.variables) for name in programs}
+    return Facts(
+        programs={name: path for name, path in found.items() if path},
+        has_interface=env.network_interface in dict(socket.if_nameindex()).values(),
+        has_efa=has_efa_device(),
+    )
+
+
+def has_efa_device(devices: str = "/sys/class/infiniband") -> bool:
+    try:
+        drivers = [f"{devices}/{name}/device/driver" for name in os.listdir(devices)]
+    except OSError:
+        return False
+    return any(os.path.basename(os.path.realpath(driver)) == "efa" for driver in drivers)
+
+
+def instance_type(env: Environment) -> str:
+    return env.option("instance_type").text() or env.instance_type
+
+
+def processes_per_host(env: Environment) -> int:
+    return env.option("processes_per_host").integer(env.devices.gpus or env.devices.neurons or 1, 1)
+
+
+def is_one_machine(env: Environment) -> bool:
+    return len({env.address_of(host) for host in env.distribution_hosts}) == 1
+
+
+def missing_package(package: str) -> list[str]:
+    """The Dockerfile line that installs it, if that is needed."""
+    return [] if is_installed(package) else [pip_line(package)]
+
+
+def interface_defaults(env: Environment, facts: Facts, *names: str) -> dict[str, str]:
+    """Naming an interface that does not exist would be worse than naming none."""
+    return dict.fromkeys(names, env.network_interface) if facts.has_interface else {}
+
+
+def endpoint(env: Environment, host: str, usual_port: int) -> str:
+    return f"{env.address_of(host)}:{env.port_on(host, usual_port)}"
+
+
+def host_identity(env: Environment) -> dict[str, str]:
+    """NCCL tells hosts apart by their hostnames, which SageMaker may make all the same."""
+    return {"NCCL_HOSTID": env.current_host}
+
+
+def rendezvous_defaults(env: Environment, facts: Facts) -> dict[str, str]:
+    """How torch.distributed finds the leader and the network."""
+    return {
+        # A lone host's name need not resolve.
+        "MASTER_ADDR": env.address_of(env.leader) if len(env.hosts) > 1 else "127.0.0.1",
+        "MASTER_PORT": str(env.port_on(env.leader, MASTER_PORT)),
+        **host_identity(env),
+        # Left to itself, gloo binds to 127.0.0.1 when the hostname does not resolve.
+        **interface_defaults(env, facts, "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"),
+    }
+
+
+def efa_defaults(env: Environment, facts: Facts) -> dict[str, str]:
+    defaults: dict[str, str] = {}
+    if facts.has_efa or instance_type(env) in EFA_INSTANCES:
+        defaults.update(FI_PROVIDER="efa", NCCL_PROTO="simple")
+    # Only by the list: on a device without RDMA this variable makes libfabric abort.
+    if instance_type(env) in RDMA_INSTANCES:
+        defaults.update(FI_EFA_USE_DEVICE_RDMA="1")
+    return defaults

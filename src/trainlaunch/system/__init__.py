@@ -1,0 +1,1 @@
+"""The operating system: init, signals, processes, output and other programs."""

@@ -1,0 +1,40 @@
+"""Counts this host's devices, with a time limit on every probe."""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import Mapping
+
+from trainlaunch.model.environment import Devices
+from trainlaunch.standalone import JOB_VARIABLE
+from trainlaunch.system.programs import probe
+
+
+def count_gpus(variables: Mapping[str, str], timeout: float) -> int:
+    listing = probe(["nvidia-smi", "--list-gpus"], variables, timeout) or ""
+    return sum(line.startswith("GPU ") for line in listing.splitlines())
+
+
+def count_neurons(instance_type: str, variables: Mapping[str, str], timeout: float) -> int:
+    listing = probe(["neuron-ls", "-j"], variables, timeout)
+    if listing is None:
+        return 0
+    if instance_type.endswith("trn2.48xlarge"):
+        # Its 128 physical cores are paired into logical ones.
+        return 64
+    try:
+        return sum(int(device.get("nc_count", 0)) for device in json.loads(listing))
+    except (ValueError, TypeError, AttributeError):
+        return 0
+
+
+def detect_devices(instance_type: str, variables: Mapping[str, str], timeout: float) -> Devices:
+    cpus = os.cpu_count() or 1
+    known = variables.get("SM_NUM_GPUS", ""), variables.get("SM_NUM_NEURONS", "")
+    if JOB_VARIABLE in variables and all(count.isdecimal() for count in known):
+        # A script is asking, and its launcher has already probed.
+        return Devices(cpus, *map(int, known))
+    return Devices(
+        cpus, count_gpus(variables, timeout), count_neurons(instance_type, variables, timeout)
+    )

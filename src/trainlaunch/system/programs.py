@@ -1,0 +1,68 @@
+"""Finds other programs and packages, and asks them questions within a time limit."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import logging
+import os
+import shutil
+import signal
+import subprocess
+from typing import Mapping, Sequence
+
+log = logging.getLogger("trainlaunch")
+
+
+def find_program(name: str, variables: Mapping[str, str], *also: str) -> str | None:
+    """Looks on the PATH of ``variables``, and then in the other folders."""
+    path = shutil.which(name, path=os.pathsep.join([*os.get_exec_path(variables), *also]))
+    return path and os.path.abspath(path)
+
+
+def is_installed(package: str) -> bool:
+    """Does not import it."""
+    importlib.invalidate_caches()
+    spec = importlib.util.find_spec(package)
+    # A stray folder of that name has no origin.
+    return bool(spec and spec.origin)
+
+
+def installed(*packages: str) -> dict[str, str]:
+    """The versions of those that are installed; "" where it is unknown."""
+    from importlib import metadata
+
+    versions = dict.fromkeys(filter(is_installed, packages), "")
+    for package in versions:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return versions
+
+
+def probe(argv: Sequence[str], variables: Mapping[str, str], timeout: float) -> str | None:
+    """A program's output, or None if it is missing, fails or takes too long."""
+    program = find_program(argv[0], variables)
+    if program is None:
+        return None
+    try:
+        process = subprocess.Popen(
+            [program, *argv[1:]],
+            env=variables,
+            cwd="/",
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+    except OSError:
+        return None
+    try:
+        output, _ = process.communicate(timeout=timeout)
+    except subprocess.TimeoutExpired:
+        log.warning("%s gave no answer in %g s (probe_timeout)", argv[0], timeout)
+        # A process that is stuck in a driver may not die, so do not wait long for it.
+        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+            os.killpg(process.pid, signal.SIGKILL)
+            process.communicate(timeout=1)
+        return None
+    return output.decode(errors="replace") if process.returncode == 0 else None
