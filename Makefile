@@ -8,11 +8,18 @@ TOX = $(TRAINLAUNCH_CACHE)/runner/bin/tox
 ENVS = $(TRAINLAUNCH_CACHE)/tox
 
 MPI_PACKAGES = iproute2 openmpi-bin openssh-client openssh-server python3-venv util-linux
-# For Horovod's build, and for the library that corrects a shared hostname.
-BUILD_PACKAGES = cmake g++ gcc libopenmpi-dev python3-dev
+# For the library that corrects a shared hostname.
+BUILD_PACKAGES = gcc python3-dev
 IMAGE_PACKAGES = buildah iptables mmdebstrap netavark podman runc
 
-.PHONY: demo images test lint benchmarks chaos test-setup
+FEW_REAL_JOBS = -k "not (openmpi5 or mpich)" tests/cluster/test_mpi.py::test_trains_on_every_shard \
+	tests/cluster/test_faults.py::test_a_rank_fails_while_the_others_sit_in_a_collective \
+	tests/cluster/test_faults.py::test_a_stop_on_one_host_gives_every_rank_its_time \
+	tests/cluster/test_restarts.py::test_mpi
+# The environments of tox.ini that `make test` leaves to `make test-all`.
+OTHERS = oldest,newest,mxnet,torch,tensorflow,tensorflow215,images
+
+.PHONY: demo check test test-others test-all lint images chaos benchmarks check-setup test-setup
 
 demo:
 	@scripts/install-packages $(MPI_PACKAGES)
@@ -23,13 +30,23 @@ demo:
 	.venv/bin/train local examples/train_mpi.py --hosts 2 --distribution mpi \
 		--processes-per-host 2 --channel train=examples/data --output demo-output
 
+check: check-setup
+	$(TOX) -e lint,core -- -m "not thorough" tests/unit $(FEW_REAL_JOBS)
+
 test: test-setup
-	$(TOX)
+	$(TOX) -e lint,demo,original,core
+
+test-others: test-setup
+	@scripts/install-packages $(IMAGE_PACKAGES) cmake g++ libopenmpi-dev
+	$(TOX) -e original,$(OTHERS)
+
+test-all: test test-others
 
 lint: $(TOX)
 	$(TOX) -e lint
 
 images: test-setup
+	@scripts/install-packages $(IMAGE_PACKAGES)
 	$(TOX) -e images -- --all-images
 
 chaos: test-setup
@@ -44,8 +61,11 @@ benchmarks: test-setup
 	$(ENVS)/tensorflow/bin/python benchmarks/frameworks.py mirrored master chief
 	$(ENVS)/torch/bin/python benchmarks/frameworks.py ddp
 
-test-setup: $(TOX)
-	@scripts/install-packages $(MPI_PACKAGES) $(BUILD_PACKAGES) $(IMAGE_PACKAGES) git openssl
+check-setup: $(TOX)
+	@scripts/install-packages $(MPI_PACKAGES) $(BUILD_PACKAGES)
+
+test-setup: check-setup
+	@scripts/install-packages git openssl
 	@scripts/install-programs
 
 $(TOX):

@@ -53,10 +53,10 @@ def follower(job, host, port):
         exchange({"type": "proof"}, "welcome")
         exchange({**wire.to_frame(Ready(host, KEY)), "n": 0}, None)
         yield
-        exchange({"type": "ping"}, "start")
+        exchange({"type": "ping"}, "Start")
         exchange({**wire.to_frame(Done(False)), "n": 1}, None)
         yield
-        assert exchange({"type": "ping"}, "verdict")["succeeded"]
+        assert exchange({"type": "ping"}, "Verdict")["succeeded"]
 
 
 def follow(count, port):
@@ -70,8 +70,6 @@ def follow(count, port):
 
 
 def lead(count, port):
-    import hmac  # noqa: F401  Loaded now, so that only the followers' share of memory is counted.
-
     heard = queue.SimpleQueue()
     leader = Leader(tie(count, port), heard.put)
     with subprocess.Popen(

@@ -56,7 +56,10 @@ def run(seed):
     """Returns the fault, and the seconds it took to end the job if every rank was running."""
     dice = random.Random(seed)
     fault, mpi = dice.choice(FAULTS), dice.choice(["openmpi4", "openmpi5", "mpich"])
-    host = f"algo-{dice.randint(1 + (fault == 'kill sshd'), HOSTS)}"
+    # The leader, algo-2, has no sshd.
+    host = dice.choice(
+        ["algo-1", "algo-3"] if fault == "kill sshd" else ["algo-1", "algo-2", "algo-3"]
+    )
     hyperparameters = {
         "sagemaker_mpi_enabled": True,
         "sagemaker_launcher_peer_timeout": PEER_TIMEOUT,

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-pytest.register_assert_rewrite("harness", "training")
+pytest.register_assert_rewrite("harness", "simulation", "training")
 
 from harness import CACHE, ORIGINAL, ClusterJob, SoloJob, mpi_variables  # noqa: E402
 from trainlaunch import Environment  # noqa: E402

@@ -35,6 +35,18 @@ for process in /proc/[0-9]*; do
 done > /opt/ml/leftovers 2>/dev/null
 exit $status
 """
+_ONE_HOST = {
+    "current_instance_type": "ml.m5.large",
+    "current_group_name": "homogeneousCluster",
+    "instance_groups": [
+        {
+            "instance_group_name": "homogeneousCluster",
+            "instance_type": "ml.m5.large",
+            "hosts": ["algo-1"],
+        }
+    ],
+    "network_interface_name": "eth0",
+}
 
 
 def base_variables(python=sys.executable):
@@ -130,6 +142,7 @@ class SoloJob:
             "resourceconfig.json": {
                 "current_host": "algo-1",
                 "hosts": ["algo-1"],
+                **({} if resources else _ONE_HOST),
                 **(resources or {}),
             },
             "inputdataconfig.json": channels or {},
@@ -185,16 +198,23 @@ class ClusterJob:
         self, directory, files, hyperparameters=None, variables=None, hosts=2, groups=None
     ):
         self.names = [f"algo-{n}" for n in range(1, hosts + 1)] if isinstance(hosts, int) else hosts
-        self.cluster = NamespaceHosts(str(directory), self.names)
+        # As on SageMaker, the group's order is not the sorted one. So algo-2 is the leader.
+        self.order = [*reversed(self.names[:2]), *self.names[2:]]
+        self.cluster = NamespaceHosts(str(directory), self.order)
         self.variables = {**base_variables(), **(variables or {})}
         self.hosts, self.outputs, self._witnessed = {}, {}, set()
         given = encoded({"sagemaker_program": next(iter(files)), **(hyperparameters or {})})
         for name in self.names:
             self.cluster.configure(name, given, ["train"], _group_config(groups, name))
+            self.cluster.add_dead_end(name)
             write_files(self.path(name, "code"), files)
 
     def path(self, host, *parts):
         return Path(self.cluster.path(host, *parts))
+
+    def hostname(self, host):
+        """Distinct, not the host's name in the job, and unknown to DNS."""
+        return f"ip-{self.cluster.addresses[host].replace('.', '-')}.us-east-2.compute.internal"
 
     def start(self, *names, argv=(TRAIN,), variables=None, hostname=None, pid_1=False, mounts=None):
         for name in names or self.names:
@@ -205,7 +225,7 @@ class ClusterJob:
                 [*([] if pid_1 else ["sh", "-c", _WITNESS, "witness"]), *argv],
                 {**self.variables, **(variables or {})},
                 output=subprocess.PIPE,
-                hostname=hostname,
+                hostname=hostname or self.hostname(name),
                 read_only={"/opt/ml/input/data/train": str(EXAMPLES / "data"), **(mounts or {})},
             )
             self.outputs[name] = Output(host.process.stdout)

@@ -48,7 +48,7 @@ def assert_large_input_runs(cluster, hyperparameters, tasks, variables=None, let
     files = {"pkg/t.py": SCRIPTS / "large_input.py", "pkg/__init__.py": ""}
     job = cluster(files, {**large, **hyperparameters}, variables).start().succeeds()
     assert job.records() == [["pkg", 100, [2500]]] * tasks
-    assert "Too large for a variable" in job.outputs["algo-1"].text
+    assert "Too large for a variable" in job.outputs["algo-2"].text
 
 
 def assert_trains_locally(tmp_path, name, distribution, *more, workers=2, weights=DESCENT, **how):
@@ -69,20 +69,20 @@ def assert_hang_is_found(cluster, hyperparameters, variables=None):
     seconds = 20 if "SAGEMAKER_TRAINING_MODULE" in (variables or {}) else 8
     settings = {"sagemaker_launcher_hang_timeout": seconds, "sagemaker_launcher_stop_grace": 2}
     job = cluster(
-        COLLECTIVE, {**hyperparameters, **settings, "then": "hang", "culprit": "algo-2"}, variables
+        COLLECTIVE, {**hyperparameters, **settings, "then": "hang", "culprit": "algo-1"}, variables
     )
     reason = job.start().fails()
-    assert reason.startswith(f"algo-1: no output for {seconds} s (hang_timeout): "), reason
-    assert "algo-2 in download_dataset (collective.py:" in reason.splitlines()[0], job.logs
+    assert reason.startswith(f"algo-2: no output for {seconds} s (hang_timeout): "), reason
+    assert "algo-1 in download_dataset (collective.py:" in reason.splitlines()[0], job.logs
     return reason
 
 
 def assert_restarts(cluster, hyperparameters, tasks, variables=None):
     """The culprit raises in the first attempt, while the others are in a collective."""
-    once = {"sagemaker_launcher_max_restarts": 1, "then": "raise-once", "culprit": "algo-2"}
+    once = {"sagemaker_launcher_max_restarts": 1, "then": "raise-once", "culprit": "algo-1"}
     job = cluster(COLLECTIVE, {**hyperparameters, **once}, variables).start().succeeds()
     for output in job.outputs.values():
-        assert re.search(r"Restart 1 of 1, after: algo-2.*: ValueError: the loss", output.text), (
+        assert re.search(r"Restart 1 of 1, after: algo-1.*: ValueError: the loss", output.text), (
             job.logs
         )
     assert sum(output.text.count("finished") for output in job.outputs.values()) == tasks

@@ -10,13 +10,14 @@ import threading
 from typing import Any, Callable, Mapping, Sequence
 
 from sagemaker_training import environment, errors
-from trainlaunch.host.supervisor import Supervisor
 from trainlaunch.job.job import Job
+from trainlaunch.job.preparation import Parts
 from trainlaunch.model.entry_point import EntryPoint
 from trainlaunch.model.environment import Environment
 from trainlaunch.model.errors import LaunchError
+from trainlaunch.model.events import Event, ProcessStarted, TasksStarted
 from trainlaunch.model.outcome import Failure, Outcome
-from trainlaunch.model.plan import Command, Plan
+from trainlaunch.model.plan import Command
 from trainlaunch.runners.base import ProcessRunner, Runner
 
 
@@ -35,7 +36,7 @@ def load(
     )
 
 
-class JobProcess(Job):
+class JobProcess:
     """A job with the face of ``subprocess.Popen``.
 
     It runs in a thread of its own, so that an exception raised by the caller's signal handler
@@ -44,8 +45,13 @@ class JobProcess(Job):
 
     stdin = stdout = stderr = None
 
-    def __init__(self, env: Environment, runner: Runner) -> None:
-        super().__init__(env, runner)
+    def __init__(
+        self, env: Environment, runner: Runner, describe: Callable[[], EntryPoint], *, stage: bool
+    ) -> None:
+        """``describe`` is called once the code is there."""
+        self._describe = describe
+        self._job = Job(env, runner, parts=Parts(stage=stage, entry_point=self._entry_point))
+        self._job.observers.append(self._observe)
         self.args: Sequence[str] = ()
         self.pid: int | None = None
         self.returncode: int | None = None
@@ -57,7 +63,7 @@ class JobProcess(Job):
     def begin(self, *, wait: bool) -> Failure | None:
         """Returns when the program has started, or with ``wait``, when it has ended."""
         sys.stdout.flush()
-        threading.Thread(target=self._work, daemon=False).start()
+        threading.Thread(target=self._work, name="job", daemon=False).start()
         try:
             (self._ended if wait else self._settled).wait()
         except BaseException:
@@ -74,7 +80,9 @@ class JobProcess(Job):
             "package": errors.InstallModuleError,
         }
         command = (
-            "pip install" if failure.phase in install_errors else self._mask(" ".join(self.args))
+            "pip install"
+            if failure.phase in install_errors
+            else self._job.mask(" ".join(self.args))
         )
         if failure.phase == "fetch":
             error = errors.ClientError(failure.reason)
@@ -99,7 +107,7 @@ class JobProcess(Job):
 
     def send_signal(self, sig: int) -> None:
         if sig in (signal.SIGTERM, signal.SIGINT, signal.SIGKILL):
-            self.stop(sig)
+            self._job.stop(sig)
         elif self.pid and self.returncode is None:
             os.kill(self.pid, sig)
 
@@ -109,37 +117,12 @@ class JobProcess(Job):
     def kill(self) -> None:
         self.send_signal(signal.SIGKILL)
 
-    def _started(self, pid: int | None) -> None:
-        self.pid, self.launched = pid, True
-        self._settled.set()
+    def check(self, error_class: Callable[..., errors.ClientError]) -> JobProcess:
+        if failure := self.begin(wait=True):
+            raise self.as_error(failure, error_class)
+        return self
 
-    def _work(self) -> None:
-        try:
-            self.outcome = self.run()
-        finally:
-            self.returncode = self.outcome.exit_code
-            self._ended.set()
-            self._settled.set()
-
-
-class EntryJob(JobProcess):
-    """The entry point. ``describe`` is called once the code is there."""
-
-    def __init__(
-        self, env: Environment, runner: Runner, describe: Callable[[], EntryPoint], *, stage: bool
-    ) -> None:
-        super().__init__(env, runner)
-        self._describe = describe
-        self._stages = stage
-
-    def _stage(self, supervisor: Supervisor) -> None:
-        if self._stages:
-            super()._stage(supervisor)
-
-    def _check_entry_point(self) -> None:
-        """``describe`` runs the runner's set-up, which belongs after the install."""
-
-    def _entry_point(self, env: Environment) -> EntryPoint:
+    def _entry_point(self, env: Environment, code: str) -> EntryPoint:
         try:
             entry = self._describe()
         except errors.ClientError as error:
@@ -147,29 +130,30 @@ class EntryJob(JobProcess):
         self.args = (*entry.launch, *entry.args)
         return entry
 
+    def _observe(self, event: Event) -> None:
+        if isinstance(event, ProcessStarted) and event.role in ("task", "engine"):
+            self.pid = self.pid or event.pid
+        elif isinstance(event, TasksStarted):
+            self.launched = True
+            self._settled.set()
 
-class CommandJob(JobProcess):
+    def _work(self) -> None:
+        try:
+            self.outcome = self._job.run()
+        finally:
+            self.returncode = self.outcome.exit_code
+            self._ended.set()
+            self._settled.set()
+
+
+def command_job(command: Command, variables: Mapping[str, str] | None = None) -> JobProcess:
     """Any one command, with or without a job in ``/opt/ml``."""
-
-    def __init__(self, command: Command, variables: Mapping[str, str] | None = None) -> None:
-        host = os.environ.get("CURRENT_HOST") or "localhost"
-        env = Environment.load(
-            os.environ if variables is None else variables,
-            resource_config={"current_host": host, "hosts": [host]},
-            input_data_config={},
-            hyperparameters={},
-        )
-        super().__init__(env, ProcessRunner())
-        self._command = command
-        self.args = command.argv
-
-    def _stage(self, supervisor: Supervisor) -> None:
-        """There is no code to stage."""
-
-    def _plan(self) -> Plan:
-        return Plan(tasks=[self._command])
-
-    def check(self, error_class: Callable[..., errors.ClientError]) -> CommandJob:
-        if failure := self.begin(wait=True):
-            raise self.as_error(failure, error_class)
-        return self
+    host = os.environ.get("CURRENT_HOST") or "localhost"
+    env = Environment.load(
+        os.environ if variables is None else variables,
+        resource_config={"current_host": host, "hosts": [host]},
+        input_data_config={},
+        hyperparameters={},
+    )
+    entry = EntryPoint(command.name, "executable", command.cwd or "", command.argv, env=command.env)
+    return JobProcess(env, ProcessRunner(), lambda: entry, stage=False)

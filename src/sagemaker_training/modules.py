@@ -72,6 +72,6 @@ def _pip(kind: str, path: str) -> None:
     with process._as_client_error():
         steps = _steps.install_steps(_jobs.load(), kind, os.path.abspath(path))
     for phase, command in steps.items():
-        _jobs.CommandJob(command).check(
+        _jobs.command_job(command).check(
             errors.InstallModuleError if phase == "package" else errors.InstallRequirementsError
         )

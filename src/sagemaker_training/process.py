@@ -16,6 +16,7 @@ from trainlaunch.model.hyperparameters import to_variable as _to_variable
 from trainlaunch.model.outcome import Failure as _Failure
 from trainlaunch.model.plan import Command as _Command
 from trainlaunch.platforms import toolkit_variables as _exports
+from trainlaunch.platforms.toolkit import SWITCHES as _SWITCHES
 from trainlaunch.runners import base as _base
 from trainlaunch.runners.registry import choose_runner as _choose_runner
 from trainlaunch.staging import entry_points as _entry_points
@@ -75,13 +76,11 @@ def check_error(
 
 def _command_job(
     cmd: Sequence[str], cwd: str | None, env: Mapping[str, str] | None, rest: Mapping[str, Any]
-) -> _jobs.CommandJob:
+) -> _jobs.JobProcess:
     if rest:
         raise TypeError(f"{', '.join(rest)} is not supported here. Use subprocess for that.")
-    name, group = os.path.basename(cmd[0]), cmd[0] != sys.executable
-    return _jobs.CommandJob(
-        _Command(name, cmd, cwd=cwd or environment.code_dir, signal_group=group), env
-    )
+    command = _Command(os.path.basename(cmd[0]), cmd, cwd=cwd or environment.code_dir)
+    return _jobs.command_job(command, env)
 
 
 class ProcessRunner:
@@ -112,10 +111,10 @@ class ProcessRunner:
             changes["sagemaker_submit_directory"] = self._source
         with _as_client_error():
             env = _jobs.load(variables, changes, self._resources())
-            # Containers do not know these two, and ask for a plain process.
-            is_ours = env.settings.distribution in ("direct", "leader")
+            # Containers know only the switches, and otherwise ask for a plain process.
+            is_ours = env.settings.distribution not in (None, *_SWITCHES, "none")
             runner = _choose_runner(env) if is_ours else self._core_runner()
-        job = _jobs.EntryJob(env, runner, lambda: self._entry(env), stage=bool(self._source))
+        job = _jobs.JobProcess(env, runner, lambda: self._entry(env), stage=bool(self._source))
         failure = job.begin(wait=wait)
         self._tear_down()
         if failure:

@@ -20,12 +20,12 @@ def test_direct_gives_each_process_its_numbers(cluster):
     job = (
         cluster({"run.sh": script}, DIRECT, {"RANK": "9", "MASTER_PORT": "7000"}).start().succeeds()
     )
-    assert sorted(job.records()) == [f"{n} {n % 2} 4 2 algo-1 7000 algo-1:7778" for n in range(4)]
+    assert sorted(job.records()) == [f"{n} {n % 2} 4 2 algo-2 7000 algo-2:7778" for n in range(4)]
 
 
 def test_direct_names_the_failing_rank(cluster):
     script = "import os, time; time.sleep(200 * (os.environ['RANK'] != '2')); raise KeyError"
-    assert cluster({"t.py": script}, DIRECT).start().fails().startswith("algo-2 rank 2: KeyError")
+    assert cluster({"t.py": script}, DIRECT).start().fails().startswith("algo-1 rank 2: KeyError")
 
 
 @pytest.mark.parametrize("given, tasks", [(DIRECT, 4), (LEADER, 1)], ids=["direct", "leader"])
@@ -39,10 +39,10 @@ def test_a_login_has_its_own_hosts_variables_and_the_code(cluster, hosts):
         for host in $(cut -d' ' -f1 "$SM_HOSTFILE") localhost; do
             ssh $host 'echo RECORD "[\\"$SM_CURRENT_HOST\\", \\"$PWD\\", \\"$HF_TOKEN\\"]"' || exit
         done
-        echo 'exit 7' | ssh algo-1; [ $? = 7 ] && grep -c 'slots=2$' "$SM_HOSTFILE"
+        echo 'exit 7' | ssh $SM_CURRENT_HOST; [ $? = 7 ] && grep -c 'slots=2$' "$SM_HOSTFILE"
     """
     job = cluster({"run.sh": script}, LEADER, {"HF_TOKEN": "a b"}, hosts).start().succeeds()
-    assert job.records() == [[host, "/opt/ml/code", "a b"] for host in (*job.names, "algo-1")]
+    assert job.records() == [[host, "/opt/ml/code", "a b"] for host in (*job.order, job.order[0])]
 
 
 @pytest.mark.parametrize("hostname", [None, "aws"])
@@ -53,8 +53,8 @@ def test_a_hand_written_mpirun_trains(cluster, hostname):
 
 def test_a_stop_reaches_the_ranks_and_spares_their_launcher(cluster):
     job = cluster(MPIRUN, {**LEADER, "then": "save", "seconds": 1.5}).start()
-    job.wait_for("underway", 4, ["algo-1"])
-    job.stop("algo-2")
+    job.wait_for("underway", 4, ["algo-2"])
+    job.stop("algo-1")
     assert_all_saved(job, 4)
 
 
@@ -65,7 +65,7 @@ SAVER = """
         print("saving")
         open("/opt/ml/checkpoints/saved", "w")
         sys.exit()
-    if os.environ["SM_CURRENT_HOST"] == "algo-2":
+    if os.environ["SM_CURRENT_HOST"] == "algo-1":
         signal.signal(15, save)
     if "title" in sys.argv:
         start, end = map(int, open("/proc/self/stat").read().split()[49:51])
@@ -78,19 +78,19 @@ SAVER = """
 @pytest.mark.parametrize(
     "script, ranks",
     [
-        ("ssh algo-2 python t.py & wait", 1),
-        ("mpirun --host algo-2 python t.py; mpirun --host algo-2 python t.py", 1),
-        ("mpirun --host algo-1,algo-2 python t.py", 2),
-        ("mpirun --host algo-1,algo-2 python t.py title", 2),
+        ("ssh algo-1 python t.py & wait", 1),
+        ("mpirun --host algo-1 python t.py; mpirun --host algo-1 python t.py", 1),
+        ("mpirun --host algo-2,algo-1 python t.py", 2),
+        ("mpirun --host algo-2,algo-1 python t.py title", 2),
     ],
     ids=["plain ssh", "no rank here, and a second stage", "one has no handler", "process title"],
 )
 def test_a_stop_lets_a_follower_save_and_then_ends_the_script(cluster, script, ranks):
     job = cluster({"run.sh": f"{script}; sleep 200", "t.py": SAVER}, LEADER).start()
-    job.wait_for("underway", ranks, ["algo-1"])
-    job.stop("algo-1")
+    job.wait_for("underway", ranks, ["algo-2"])
+    job.stop("algo-2")
     assert "run.sh was stopped by SIGTERM" in job.fails()
-    assert job.path("algo-2", "checkpoints/saved").exists()
+    assert job.path("algo-1", "checkpoints/saved").exists()
 
 
 def test_a_python_script_with_a_handler_hears_of_the_stop_too(cluster):
@@ -98,27 +98,27 @@ def test_a_python_script_with_a_handler_hears_of_the_stop_too(cluster):
         import signal, subprocess
         stops = []
         signal.signal(15, lambda *_: stops.append(1))
-        subprocess.run("mpirun --host algo-2 python t.py".split(), check=True)
+        subprocess.run("mpirun --host algo-1 python t.py".split(), check=True)
         print("RECORD", stops)
     """
     job = cluster({"main.py": script, "t.py": SAVER}, LEADER).start()
-    job.wait_for("underway", hosts=["algo-1"])
-    job.stop("algo-2")
+    job.wait_for("underway", hosts=["algo-2"])
+    job.stop("algo-1")
     assert job.succeeds().records() == [[1]]
 
 
 def test_scp(cluster):
-    job = cluster({"run.sh": "scp run.sh algo-2:/opt/ml/copy"}, LEADER).start().succeeds()
-    assert job.path("algo-2", "copy").read_text().startswith("scp")
+    job = cluster({"run.sh": "scp run.sh algo-1:/opt/ml/copy"}, LEADER).start().succeeds()
+    assert job.path("algo-1", "copy").read_text().startswith("scp")
 
 
 def test_an_exception_that_was_retried_is_not_blamed_later(cluster):
-    script = "mpirun --host algo-2 python -c 1/0 || mpirun --host algo-2 python -c 1; exit 5"
+    script = "mpirun --host algo-1 python -c 1/0 || mpirun --host algo-1 python -c 1; exit 5"
     assert (
         cluster({"run.sh": script}, LEADER)
         .start()
         .fails()
-        .startswith("algo-1: run.sh exited with status 5")
+        .startswith("algo-2: run.sh exited with status 5")
     )
 
 
@@ -143,15 +143,15 @@ def test_direct_on_one_host_blames_the_cause_and_not_its_echo(cluster):
 
 
 def test_the_reason_is_the_remote_ranks_exception(cluster):
-    job = cluster(MPIRUN, {**LEADER, "then": "raise", "culprit": "algo-2"}).start()
-    assert job.fails().startswith("algo-2 rank 3: ValueError: the loss is not a number")
+    job = cluster(MPIRUN, {**LEADER, "then": "raise", "culprit": "algo-1"}).start()
+    assert job.fails().startswith("algo-1 rank 3: ValueError: the loss is not a number")
 
 
 def test_a_lost_follower_fails_the_leader(cluster):
     job = cluster(MPIRUN, {**LEADER, "then": "loop"}).start()
-    job.wait_for("underway", 4, ["algo-1"])
-    job.kill("algo-2")
-    assert job.fails("algo-1").startswith("algo-2: lost this host")
+    job.wait_for("underway", 4, ["algo-2"])
+    job.kill("algo-1")
+    assert job.fails("algo-2").startswith("algo-1: lost this host")
 
 
 def test_a_ranks_exception_that_the_script_deals_with_is_no_failure(cluster):

@@ -16,7 +16,7 @@ def test_under_mpi_equal_stacks_are_grouped(cluster, mpi):
         cluster, {"sagemaker_mpi_enabled": True, "sagemaker_mpi_num_of_processes_per_host": 2}, mpi
     )
     assert re.search(
-        r": 3 ranks in allreduce \(collective.py:\d+\); rank 3 on algo-2 in download", reason
+        r": 3 ranks in allreduce \(collective.py:\d+\); rank 3 on algo-1 in download", reason
     )
 
 
@@ -26,9 +26,9 @@ def test_ranks_behind_the_scripts_own_launcher(cluster):
         "sagemaker_launcher_distribution": "leader",
         HANG: 8,
         "then": "hang",
-        "culprit": "algo-2",
+        "culprit": "algo-1",
     }
-    assert "; rank 1 on algo-2 in download_dataset" in cluster(files, given).start().fails()
+    assert "; rank 1 on algo-1 in download_dataset" in cluster(files, given).start().fails()
 
 
 @pytest.mark.parametrize(
@@ -96,17 +96,22 @@ def test_without_the_setting_silence_is_only_logged_and_stacks_come_on_request(c
     job.wait_for("No output for", 2)
     assert re.search(r"No output for \d+ s.* use \d+% of a core and [1-9]\d* MB", job.logs)
     for count in (1, 2):
-        job.stop("algo-2", signal.SIGQUIT)
+        job.stop("algo-1", signal.SIGQUIT)
         job.wait_for("Stacks: 2 ranks in ", count)
-    assert "t.py:3 in wait_for_data" in job.outputs["algo-1"].text
+    assert "t.py:3 in wait_for_data" in job.outputs["algo-2"].text
     for host in job.names:
         job.path(host, "enough").touch()
     job.succeeds()
 
 
-def test_no_other_thread_is_taken_for_the_main_one(cluster):
-    script = "import threading, time\nfor _ in range(120): threading.Thread(target=time.sleep, args=[200], daemon=True).start()\ntime.sleep(200)"
-    assert (
-        "algo-1 in an unknown place"
-        in cluster({"t.py": script}, {HANG: 3}, hosts=1).start().fails()
-    )
+@pytest.mark.parametrize(
+    "library, place", [("CDLL", "CDLL (t.py:3)"), ("PyDLL", "an unknown place")], ids=["", "GIL"]
+)
+def test_no_other_thread_is_taken_for_the_main_one(cluster, library, place):
+    """With the GIL held, only faulthandler can answer, and it stops after 100 threads."""
+    script = f"""
+        import ctypes, threading, time
+        for _ in range(120): threading.Thread(target=time.sleep, args=[200], daemon=True).start()
+        while True: ctypes.{library}(None).sleep(200)
+    """
+    assert f"algo-1 in {place}" in cluster({"t.py": script}, {HANG: 3}, hosts=1).start().fails()

@@ -13,7 +13,7 @@ def test_scripts(tmp_path):
         text
         for page in PAGES
         for text in blocks(page, "python")
-        if "Estimator" not in text and "(..." not in text
+        if "Estimator" not in text and "(..." not in text and "main(" not in text
     ]
     assert len(scripts) == 3
     for script in scripts:

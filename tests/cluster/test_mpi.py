@@ -50,8 +50,8 @@ def test_one_host_needs_no_dns(cluster, mpi):
 def test_ranks_get_intact_arguments_and_their_own_hosts_variables(cluster, mpi, wrapper):
     awkward = {"colon": ":", "empty": "", "np": "-np 9", "text": "a 'b' \"c\" $HOME `x`;\n*é\\"}
     job = cluster({**wrapper, "report.py": REPORT}, {**MPI, **awkward}, mpi)
-    job.start("algo-1", variables={"ONLY_HERE": "one", "BOTH": "one"})
-    job.start("algo-2", variables={"BOTH": "two $x 'y'\nz", "NCCL_DEBUG": "TRACE"})
+    job.start("algo-2", variables={"ONLY_HERE": "one", "BOTH": "one"})
+    job.start("algo-1", variables={"BOTH": "two $x 'y'\nz", "NCCL_DEBUG": "TRACE"})
     records = by_rank(job)
     assert len(records) == 4
     for record in records:
@@ -60,8 +60,8 @@ def test_ranks_get_intact_arguments_and_their_own_hosts_variables(cluster, mpi, 
         assert record["env"]["PYTHONPATH"] == "/opt/ml/code"
     names = "SM_CURRENT_HOST", "NCCL_HOSTID", "ONLY_HERE", "BOTH", "NCCL_DEBUG"
     assert [[record["env"].get(name) for name in names] for record in records] == [
-        *[["algo-1", "algo-1", "one", "one", "INFO"]] * 2,
-        *[["algo-2", "algo-2", None, "two $x 'y'\nz", "TRACE"]] * 2,
+        *[["algo-2", "algo-2", "one", "one", "INFO"]] * 2,
+        *[["algo-1", "algo-1", None, "two $x 'y'\nz", "TRACE"]] * 2,
     ]
 
 
@@ -100,7 +100,7 @@ def test_custom_options_replace_defaults(cluster, mpi):
 
 def test_fewer_processes_than_slots_leave_a_host_idle(cluster):
     job = cluster({"report.py": REPORT}, {**MPI, "sagemaker_mpi_num_processes": 3}, hosts=3).start()
-    assert [r["env"]["SM_CURRENT_HOST"] for r in by_rank(job)] == ["algo-1", "algo-1", "algo-2"]
+    assert [r["env"]["SM_CURRENT_HOST"] for r in by_rank(job)] == ["algo-2", "algo-2", "algo-1"]
 
 
 def test_only_the_distributions_groups_are_tied(cluster):
@@ -118,7 +118,7 @@ def test_only_the_distributions_groups_are_tied(cluster):
 
 
 @pytest.mark.parametrize(
-    "hostnames", [("aws", "aws"), ("algo-2", "algo-1"), ("a.x.org", "a.y.org")]
+    "hostnames", [("aws", "aws"), ("algo-1", "algo-2"), ("a.x.org", "a.y.org")]
 )
 def test_local_ranks_are_right_whatever_the_hostnames(cluster, mpi, hostnames):
     job = cluster({"t.py": LOCAL_RANKS}, MPI, mpi)
@@ -137,10 +137,10 @@ def test_without_the_library_only_a_shared_hostname_is_refused(cluster, tmp_path
     shutil.copytree(package, tmp_path / "bare/trainlaunch", ignore=shutil.ignore_patterns("*.so"))
     variables = {"PYTHONPATH": str(tmp_path / "bare")}
     reason = cluster({"t.py": LOCAL_RANKS}, MPI, variables).start(hostname="aws").fails()
-    assert re.match(r"algo-1: algo-. and algo-. both go by the hostname aws.*C compiler", reason)
+    assert re.match(r"algo-2: algo-. and algo-. both go by the hostname aws.*C compiler", reason)
 
     job = cluster({"t.py": LOCAL_RANKS}, MPI, variables)
-    job.start("algo-1", hostname="ip-1").start("algo-2", hostname="ip-2")
+    job.start("algo-2", hostname="ip-1").start("algo-1", hostname="ip-2")
     assert sorted(job.succeeds().records()) == [[0, 0, 2], [1, 1, 2], [2, 0, 2], [3, 1, 2]]
 
 
@@ -157,9 +157,9 @@ def test_no_secret_on_a_command_line_or_on_disk(cluster, mpi):
         (private,) = job.path(host, ".system/tmp").glob("trainlaunch-*")
         assert stat.S_IMODE(private.stat().st_mode) == 0o700
         assert not [f for f in private.iterdir() if f.is_file() and b"hush" in f.read_bytes()]
-    job.path("algo-1", "enough").touch()
+    job.path("algo-2", "enough").touch()
     assert "hush" not in job.succeeds().logs
-    assert not list(job.path("algo-2", ".system/tmp").glob("trainlaunch-*"))
+    assert not list(job.path("algo-1", ".system/tmp").glob("trainlaunch-*"))
 
 
 def test_needs_no_root(cluster, tmp_path):
@@ -176,7 +176,7 @@ def test_needs_no_root(cluster, tmp_path):
     job = cluster(COLLECTIVE, MPI).start(
         argv=argv, mounts={"/etc/passwd": str(tmp_path / "locked")}
     )
-    assert re.match(r"algo-2: sshd on port 7722 would refuse.*RUN usermod", job.fails())
+    assert re.match(r"algo-1: sshd on port 7722 would refuse.*RUN usermod", job.fails())
 
 
 def test_an_image_whose_root_password_is_locked(cluster, tmp_path):
@@ -214,7 +214,7 @@ def test_aws_variants_run_behind_stand_ins_for_their_tools(
     records = by_rank(job.start(variables={"PATH": f"{tmp_path}/bin:{job.variables['PATH']}"}))
     assert [json.loads(record["env"]["TOOL_GOT"]) for record in records] == [expected] * 2
     assert records[1]["env"]["FI_EFA_USE_DEVICE_RDMA"] == "1"
-    assert records[1]["env"].get("SMDATAPARALLEL_SERVER_ADDR") == (None if extra else "algo-1")
+    assert records[1]["env"].get("SMDATAPARALLEL_SERVER_ADDR") == (None if extra else "algo-2")
 
 
 def test_a_missing_or_unknown_program_names_the_dockerfile_line(cluster, tmp_path):
@@ -222,18 +222,18 @@ def test_a_missing_or_unknown_program_names_the_dockerfile_line(cluster, tmp_pat
     line = "Add this line to the Dockerfile: RUN apt-get update && apt-get install -y open"
     job = (
         cluster(COLLECTIVE, MPI)
-        .start("algo-1")
-        .start("algo-2", argv=["env", "PATH=/nowhere", TRAIN])
+        .start("algo-2")
+        .start("algo-1", argv=["env", "PATH=/nowhere", TRAIN])
     )
-    assert job.fails().startswith(f"algo-2: mpirun is not on PATH. {line}mpi-bin")
+    assert job.fails().startswith(f"algo-1: mpirun is not on PATH. {line}mpi-bin")
 
     job = cluster(COLLECTIVE, MPI).start(argv=["env", f"PATH={tmp_path}/odd", TRAIN])
     assert f"neither Open MPI nor MPICH: --version gave Acme MPI 7. {line}" in job.fails()
 
     job = cluster(COLLECTIVE, MPI).start(
-        mounts={"/usr/sbin/sshd": str(tmp_path / "job0/algo-1/leftovers")}
+        mounts={"/usr/sbin/sshd": str(tmp_path / "job0/algo-2/leftovers")}
     )
-    assert job.fails().startswith(f"algo-2: sshd is not on PATH. {line}ssh-server")
+    assert job.fails().startswith(f"algo-1: sshd is not on PATH. {line}ssh-server")
 
 
 def test_the_users_library_path_comes_before_mpiruns(cluster, mpi):

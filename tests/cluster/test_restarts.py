@@ -24,7 +24,7 @@ def test_the_scripts_own_launcher(cluster):
         "sagemaker_launcher_distribution": "leader",
         RESTARTS: 1,
         "then": "raise-once",
-        "culprit": "algo-2",
+        "culprit": "algo-1",
     }
     assert cluster(files, given).start().succeeds().logs.count("finished") == 2
 
@@ -45,7 +45,7 @@ def test_each_attempt_starts_clean_until_the_limit(cluster, variables):
         print("RECORD", count)
         with socket.create_server(("", 9001)) if os.environ["RANK"] == "1" else held as own:
             while os.environ["RANK"] == "0":
-                socket.socket().connect_ex(("algo-2", 9001))
+                socket.socket().connect_ex(("algo-1", 9001))
                 time.sleep(0.1)
             own.accept()
         if count == "0":
@@ -54,10 +54,10 @@ def test_each_attempt_starts_clean_until_the_limit(cluster, variables):
     """
     files = {"t.py": script, "container.py": CONTAINER, "requirements.txt": "pytest"}
     job = cluster(files, DIRECT, variables).start()
-    assert job.fails().startswith("algo-2 rank 1: KeyError: '2'")
+    assert job.fails().startswith("algo-1 rank 1: KeyError: '2'")
     assert job.records() == [0, 1, 2] * 2
     if not variables:
-        assert job.outputs["algo-1"].text.count("Installing requirements.txt") == 1
+        assert job.outputs["algo-2"].text.count("Installing requirements.txt") == 1
 
 
 def test_a_plain_job(solo):
@@ -73,7 +73,7 @@ def test_a_failed_install_is_not_retried(cluster):
     assert "Restart" not in job.logs
 
 
-@pytest.mark.parametrize("host, other", [("algo-1", "algo-2"), ("algo-2", "algo-1")])
+@pytest.mark.parametrize("host, other", [("algo-2", "algo-1"), ("algo-1", "algo-2")])
 def test_a_lost_host_is_not_retried_even_after_a_restart(cluster, host, other):
     script = f"import os\nif os.environ['SM_RESTART_COUNT'] == '0': exit(3)\n{SLEEPER}"
     job = cluster({"t.py": script}, DIRECT).start()
@@ -86,7 +86,7 @@ def test_a_lost_host_is_not_retried_even_after_a_restart(cluster, host, other):
 def test_a_stop_is_not_retried(cluster):
     job = cluster({"t.py": SLEEPER}, DIRECT).start()
     job.wait_for("underway")
-    job.stop("algo-2")
+    job.stop("algo-1")
     assert "was stopped by SIGTERM" in job.fails()
     assert "Restart" not in job.logs
 

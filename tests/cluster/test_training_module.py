@@ -22,16 +22,16 @@ CONTAINER = """
         finally:
             print("the function is over")
 """
-# algo-1 does as it is told at once. algo-2 needs algo-1's server when the test lets it go on.
+# algo-2 does as it is told at once. algo-1 needs algo-2's server when the test lets it go on.
 SCRIPT = """
     import os, signal, socket, sys, time
 
     def finish(*_):
-        if os.environ["SM_CURRENT_HOST"] == "algo-1":
+        if os.environ["SM_CURRENT_HOST"] == "algo-2":
             exec(os.environ["FIRST"])
         while not os.path.exists("/opt/ml/go"):
             time.sleep(0.02)
-        print("saved", socket.create_connection(("algo-1", 9000)).recv(7).decode())
+        print("saved", socket.create_connection(("algo-2", 9000)).recv(7).decode())
         sys.exit(0)
 
     signal.signal(signal.SIGTERM, finish)
@@ -47,31 +47,31 @@ def outlast_the_first(cluster, first, *, stop):
     job = cluster(FILES, SERVERS, variables).start()
     job.wait_for("underway")
     if stop:
-        job.stop("algo-2")
-    job.wait_for("the function is over", hosts=["algo-1"])
-    job.wait_for("has ended. What it left running", hosts=["algo-1"])
+        job.stop("algo-1")
+    job.wait_for("the function is over", hosts=["algo-2"])
+    job.wait_for("has ended. What it left running", hosts=["algo-2"])
     return job
 
 
 @pytest.mark.parametrize("stop", [False, True], ids=["to the end", "stopped"])
 def test_a_functions_server_lasts_until_every_host_is_done(cluster, stop):
     job = outlast_the_first(cluster, "sys.exit(0)", stop=stop)
-    job.path("algo-2", "go").touch()
-    assert "saved weights" in job.succeeds().outputs["algo-2"].text
+    job.path("algo-1", "go").touch()
+    assert "saved weights" in job.succeeds().outputs["algo-1"].text
 
 
 def test_a_failure_during_a_stop_leaves_the_server_to_those_who_still_save(cluster):
     job = outlast_the_first(cluster, "raise KeyError('disk')", stop=True)
-    job.path("algo-2", "go").touch()
-    assert job.fails().startswith("algo-1: KeyError: 'disk'")
-    assert "saved weights" in job.outputs["algo-2"].text
+    job.path("algo-1", "go").touch()
+    assert job.fails().startswith("algo-2: KeyError: 'disk'")
+    assert "saved weights" in job.outputs["algo-1"].text
 
 
 def test_the_death_of_that_server_fails_the_job(cluster):
     job = outlast_the_first(cluster, "sys.exit(0)", stop=False)
-    (function,) = job.find("algo-1", lambda process: "container:main" in process.cmdline())
+    (function,) = job.find("algo-2", lambda process: "container:main" in process.cmdline())
     function.kill()
-    assert job.fails().startswith("algo-1: container:main was killed by SIGKILL")
+    assert job.fails().startswith("algo-2: container:main was killed by SIGKILL")
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def test_the_cause_of_a_script_that_outlasts_the_grace(cluster, mode, variables,
     script = f"""
         import atexit, os, signal, sys, time
         def save(*_):
-            if os.environ["SM_CURRENT_HOST"] == "algo-1":
+            if os.environ["SM_CURRENT_HOST"] == "algo-2":
                 os._exit(0)
             {handler}
         signal.signal(signal.SIGTERM, save)
@@ -103,7 +103,7 @@ def test_the_cause_of_a_script_that_outlasts_the_grace(cluster, mode, variables,
     grace = {**mode, "sagemaker_launcher_stop_grace": 1}
     job = cluster({**FILES, "t.py": script}, grace, variables).start()
     job.wait_for("underway")
-    job.stop("algo-1")
+    job.stop("algo-2")
     place, _, summary = job.fails().partition(": ")
-    assert place.startswith("algo-2") and summary.startswith(cause), job.logs
-    assert job.outputs["algo-2"].text.count("Stopping on SIGTERM") == 1
+    assert place.startswith("algo-1") and summary.startswith(cause), job.logs
+    assert job.outputs["algo-1"].text.count("Stopping on SIGTERM") == 1

@@ -34,5 +34,5 @@ def test_train_local(tmp_path, user, name, weights):
 def test_a_stop(cluster):
     job = cluster(COLLECTIVE, {**DIRECT, "engine": "torch", "then": "save", "seconds": 1}).start()
     job.wait_for("underway", 2)
-    job.stop("algo-2")
+    job.stop("algo-1")
     assert_all_saved(job, 4)

@@ -41,15 +41,15 @@ def test_a_shell_entry_point_and_the_port(cluster):
         {**files, **example("train_mxnet.py")}, {**SERVERS, "_ps_port": 8123, "_ps_verbose": 1}
     )
     assert_trained(job.start(), 2)
-    assert "8123 1" in job.outputs["algo-2"].text
-    assert "port=8123" in job.outputs["algo-1"].text
+    assert "8123 1" in job.outputs["algo-1"].text
+    assert "port=8123" in job.outputs["algo-2"].text
 
 
 @launchers
 def test_with_mpi_as_well(cluster, launcher):
     job = cluster(example("train_mxnet.py"), {**SERVERS, "sagemaker_mpi_enabled": True}, launcher)
     assert_trained(job.start(), 2)
-    assert "[1,mpirank:1,algo-2]<stdout>:worker" in job.logs
+    assert "[1,mpirank:1,algo-1]<stdout>:worker" in job.logs
 
 
 def test_aws_container_trains(cluster):
@@ -67,14 +67,14 @@ def test_a_script_that_picks_the_local_store_ends(cluster):
 )
 def test_a_worker_that_raises_and_never_exits(cluster, launcher, wrapper):
     job = cluster(
-        {**wrapper, **COLLECTIVE}, {**KVSTORE, "then": "raise", "culprit": "algo-2"}, launcher
+        {**wrapper, **COLLECTIVE}, {**KVSTORE, "then": "raise", "culprit": "algo-1"}, launcher
     )
-    assert job.start().fails().startswith("algo-2: ValueError: the loss is not a number")
+    assert job.start().fails().startswith("algo-1: ValueError: the loss is not a number")
 
 
 def test_a_worker_that_calls_exit(cluster):
-    job = cluster(COLLECTIVE, {**KVSTORE, "then": "exit", "culprit": "algo-1"}).start()
-    assert job.fails().startswith("algo-1: collective.py exited with status 3\ngiving up")
+    job = cluster(COLLECTIVE, {**KVSTORE, "then": "exit", "culprit": "algo-2"}).start()
+    assert job.fails().startswith("algo-2: collective.py exited with status 3\ngiving up")
 
 
 def test_an_exception_in_a_helper_is_no_failure(cluster):
@@ -92,7 +92,7 @@ def test_an_exception_in_a_helper_is_no_failure(cluster):
     assert_trained(cluster({"t.py": script, **example("train_mxnet.py")}, SERVERS).start(), 2)
 
 
-@pytest.mark.parametrize("host, role", [("algo-2", "server"), ("algo-1", "scheduler")])
+@pytest.mark.parametrize("host, role", [("algo-1", "server"), ("algo-2", "scheduler")])
 def test_a_dead_service_fails_the_job_by_name(cluster, host, role):
     job = cluster(COLLECTIVE, {**KVSTORE, "then": "loop"}).start()
     job.wait_for("underway")
@@ -105,15 +105,15 @@ def test_a_dead_service_fails_the_job_by_name(cluster, host, role):
 def test_a_host_is_killed(cluster, launcher):
     job = cluster(COLLECTIVE, {**KVSTORE, "then": "loop"}, launcher).start()
     job.wait_for("underway")
-    job.kill("algo-1")
-    assert job.fails("algo-2").startswith("algo-1: lost this host")
+    job.kill("algo-2")
+    assert job.fails("algo-1").startswith("algo-2: lost this host")
 
 
 @launchers
 def test_a_stop(cluster, launcher):
     job = cluster(COLLECTIVE, {**KVSTORE, "then": "save", "seconds": 2}, launcher).start()
     job.wait_for("underway")
-    job.stop("algo-2")
+    job.stop("algo-1")
     assert_all_saved(job, 2)
 
 
@@ -133,7 +133,7 @@ def test_train_local(tmp_path, user):
 
 @launchers
 def test_a_hang(cluster, launcher):
-    assert "algo-1 in total" in assert_hang_is_found(cluster, KVSTORE, launcher)
+    assert "algo-2 in total" in assert_hang_is_found(cluster, KVSTORE, launcher)
 
 
 @launchers

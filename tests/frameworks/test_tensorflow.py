@@ -27,11 +27,11 @@ launchers = pytest.mark.parametrize("launcher", [{}, CONTAINER], ids=["built-in"
 modes = pytest.mark.parametrize(
     "mode, launcher, scripts",
     [
-        ({**MIRRORED, "engine": "mirrored"}, {}, ["algo-1", "algo-2"]),
-        ({**MIRRORED, "engine": "mirrored"}, CONTAINER, ["algo-1", "algo-2"]),
-        ({**MASTER, "engine": "servers"}, {}, ["algo-1", "algo-2"]),
-        ({**MASTER, "engine": "servers"}, CONTAINER, ["algo-1", "algo-2"]),
-        ({**CHIEF, "engine": "servers"}, {}, ["algo-1"]),
+        ({**MIRRORED, "engine": "mirrored"}, {}, ["algo-2", "algo-1"]),
+        ({**MIRRORED, "engine": "mirrored"}, CONTAINER, ["algo-2", "algo-1"]),
+        ({**MASTER, "engine": "servers"}, {}, ["algo-2", "algo-1"]),
+        ({**MASTER, "engine": "servers"}, CONTAINER, ["algo-2", "algo-1"]),
+        ({**CHIEF, "engine": "servers"}, {}, ["algo-2"]),
     ],
     ids=["mirrored", "mirrored-container", "master", "master-container", "chief"],
 )
@@ -66,7 +66,7 @@ def test_between_graph_with_hosts_in_group_order(cluster):
 def test_cluster_coordinator(cluster):
     job = cluster(example("train_coordinator.py"), CHIEF).start()
     assert_trained(job, 2)
-    assert "has 32 rows" not in job.outputs["algo-2"].text
+    assert "has 32 rows" not in job.outputs["algo-1"].text
 
 
 @modes
@@ -79,17 +79,17 @@ def test_a_script_fails(cluster, mode, launcher, scripts):
 def test_a_stop(cluster, mode, launcher, scripts):
     job = cluster(COLLECTIVE, {**mode, "then": "save", "seconds": 2}, launcher).start()
     job.wait_for("underway", hosts=scripts)
-    job.stop("algo-2")
+    job.stop("algo-1")
     assert_all_saved(job, len(scripts))
 
 
 def test_a_server_sees_no_gpu_and_its_death_fails_the_job(cluster):
     job = cluster(COLLECTIVE, {**MASTER, "engine": "servers", "then": "loop"}).start()
     job.wait_for("underway")
-    (server,) = job.find("algo-2", lambda p: p.environ().get("CUDA_VISIBLE_DEVICES") == "-1")
+    (server,) = job.find("algo-1", lambda p: p.environ().get("CUDA_VISIBLE_DEVICES") == "-1")
     assert json.loads(server.environ()["TF_CONFIG"])["task"] == {"type": "ps", "index": 1}
     server.kill()
-    assert job.fails().startswith("algo-2: TensorFlow ps server was killed by SIGKILL")
+    assert job.fails().startswith("algo-1: TensorFlow ps server was killed by SIGKILL")
 
 
 def test_the_hint_for_the_wrong_layout(cluster):

@@ -51,7 +51,7 @@ def test_horovod_blames_the_rank_that_raised(cluster):
         hvd.allgather_object(1)
     """
     reason = cluster({"t.py": script}, MPI).start().fails()
-    assert reason.startswith("algo-2 rank 3: OSError: the shard is corrupt")
+    assert reason.startswith("algo-1 rank 3: OSError: the shard is corrupt")
 
 
 LEADER = {"sagemaker_launcher_distribution": "leader"}
@@ -77,6 +77,6 @@ def test_a_stop_reaches_horovodruns_ranks_although_it_gives_them_the_leaders_var
     """,
     }
     job = cluster(files, LEADER).start()
-    job.wait_for("underway", 2, ["algo-1"])
-    job.stop("algo-1")
+    job.wait_for("underway", 2, ["algo-2"])
+    job.stop("algo-2")
     assert_all_saved(job, 2)

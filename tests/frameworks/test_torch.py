@@ -118,7 +118,7 @@ def test_options_and_the_users_variables_win(cluster):
         "GLOO_SOCKET_IFNAME",
     )
     seen = [[record[name] for name in names] for record in job.start().succeeds().records()]
-    assert seen == [["2", "a b", "algo-1", "7999", "TRACE", "eth0"]] * 2
+    assert seen == [["2", "a b", "algo-2", "7999", "TRACE", "eth0"]] * 2
 
 
 @pytest.mark.parametrize("failures, succeeds", [(1, True), (2, False)])
@@ -142,11 +142,11 @@ def test_max_restarts_is_honoured(cluster, failures, succeeds):
     [("raise", "ValueError: the loss is not"), ("segfault", "collective.py was killed by SIGSEGV")],
 )
 def test_the_reason_is_the_failing_ranks_own(cluster, launcher, fault, cause):
-    job = cluster(COLLECTIVE, {**GLOO, "then": fault, "culprit": "algo-2"}, launcher).start()
-    assert job.fails().startswith(f"algo-2 rank 3: {cause}")
+    job = cluster(COLLECTIVE, {**GLOO, "then": fault, "culprit": "algo-1"}, launcher).start()
+    assert job.fails().startswith(f"algo-1 rank 3: {cause}")
 
 
-@pytest.mark.parametrize("host, other", [("algo-1", "algo-2"), ("algo-2", "algo-1")])
+@pytest.mark.parametrize("host, other", [("algo-2", "algo-1"), ("algo-1", "algo-2")])
 def test_a_host_is_killed(cluster, host, other):
     job = cluster(COLLECTIVE, {**GLOO, "then": "loop"}).start()
     job.wait_for("underway", 2)
@@ -161,7 +161,7 @@ def test_a_stop_gives_workers_more_than_torchruns_30_seconds(cluster, launcher, 
     """Rank 3 takes 2.5 times as long as rank 0."""
     job = cluster(COLLECTIVE, {**GLOO, "then": "save", "seconds": seconds}, launcher).start()
     job.wait_for("underway", 2)
-    job.stop("algo-2")
+    job.stop("algo-1")
     assert_all_saved(job, 4)
 
 

@@ -1,6 +1,7 @@
 """--dry-run, doctor, and the last line of the log."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -32,7 +33,9 @@ def test_a_dry_run_masks_secrets_and_changes_nothing(solo, tmp_path):
     plan = json.loads(job.run(argv=[TRAIN, "--dry-run", "--json"]).out.text)
     assert sorted(job.base.rglob("*")) == before
     assert text.startswith("algo-2: follower of algo-1, algo-2\nPorts: 7722 (sshd)\n")
-    assert [command["role"] for command in plan["commands"]] == ["step", "step", "each rank"]
+    programs = [(c["role"], os.path.basename(c["argv"][0])) for c in plan["commands"]]
+    assert [role for role, _ in programs] == ["step", "step", "step", "service", "each rank"]
+    assert programs[2:4] == [("step", "ssh-keygen"), ("service", "sshd")]
     rank = plan["commands"][-1]
     assert rank["argv"][-6:] == [
         "--db_password",

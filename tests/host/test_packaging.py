@@ -9,6 +9,7 @@ import venv
 import zipfile
 from pathlib import Path
 
+import psutil
 import pytest
 
 import trainlaunch
@@ -91,6 +92,8 @@ def test_the_upgrade_steps_mend_a_mixed_installation(wheel, tmp_path, solo, orig
     def doctor():
         return run(python, "-m", "trainlaunch", "doctor")
 
+    (packages,) = tmp_path.glob("venv/lib/*/site-packages")
+    (packages / "psutil").symlink_to(Path(psutil.__file__).parent)
     pip("install", "--no-deps", wheel)
     assert doctor().returncode == 0
     # As installing one of AWS's container packages would.

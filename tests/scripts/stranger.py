@@ -7,7 +7,10 @@ import socket
 import subprocess
 import tempfile
 
+from trainlaunch import Failure
+from trainlaunch.cluster import wire
 from trainlaunch.cluster.link import Tie
+from trainlaunch.model import serial
 from trainlaunch.model.settings import Settings
 
 LEADER, FOLLOWER = ("10.77.0.2", 7700), ("10.77.0.3", 7722)
@@ -22,7 +25,7 @@ def babble(address):
 
 
 def pose_as(host):
-    job = Tie(["algo-1", "algo-2", "algo-3"], host, 0, Settings(), "test-job").job
+    job = Tie(["algo-2", "algo-1", "algo-3"], host, 0, Settings(), "test-job").job
     hello = {
         "type": "hello",
         "job": job,
@@ -31,15 +34,16 @@ def pose_as(host):
         "nonce": "x",
         "signed": False,
     }
-    failure = {"host": host, "summary": "", "details": "", "phase": "", "exit_code": 1, "doubt": 0}
+    failure = serial.to_json(Failure(host, ""))
     with socket.create_connection(LEADER, 30) as connection, connection.makefile("rb") as lines:
         for frame in (hello, {"type": "proof"}):
-            connection.sendall(json.dumps({"v": 1, **frame}).encode() + b"\n")
+            connection.sendall(json.dumps({"v": wire.VERSION, **frame}).encode() + b"\n")
             answer = json.loads(lines.readline())["type"]
             if answer == "refused":
                 return answer
         connection.sendall(
-            json.dumps({"v": 1, "type": "failed", "n": 0, "failure": failure}).encode() + b"\n"
+            json.dumps({"v": wire.VERSION, "type": "Failed", "n": 0, "failure": failure}).encode()
+            + b"\n"
         )
         return answer
 

@@ -220,7 +220,7 @@ def test_xla_with_stand_ins_for_the_gpus_and_the_library(cluster, tmp_path):
     write_files(tmp_path / "lib", stand_ins)
     variables = {"PYTHONPATH": f"{tmp_path}/lib", "PATH": f"{tmp_path}/lib:{os.defpath}:/usr/sbin"}
     record = (
-        cluster({"t.py": ""}, on("pytorch_xla", a="1"), variables).start().succeeds().records()[1]
+        cluster({"t.py": ""}, on("pytorch_xla", a="1"), variables).start().succeeds().records()[0]
     )
     expected = {
         "args": ["--num_gpus", "2", "t.py", "-a", "1"],
@@ -228,8 +228,8 @@ def test_xla_with_stand_ins_for_the_gpus_and_the_library(cluster, tmp_path):
         "OFI_NCCL_NIC_DUP_CONNS": "2",
         "XRT_HOST_ORDINAL": "1",
         "XRT_SHARD_WORLD_SIZE": "2",
-        "XRT_WORKERS": "localservice:0;algo-1:43857|localservice:1;algo-2:43857",
-        "XRT_MESH_SERVICE_ADDRESS": "algo-1:53957",
+        "XRT_WORKERS": "localservice:0;algo-2:43857|localservice:1;algo-1:43857",
+        "XRT_MESH_SERVICE_ADDRESS": "algo-2:53957",
     }
     assert {name: record[name] for name in expected} == expected
 

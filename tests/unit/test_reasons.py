@@ -2,10 +2,16 @@
 
 import pytest
 
+from trainlaunch.diagnosis.hints import Situation
 from trainlaunch.diagnosis.masking import Masker, looks_secret
-from trainlaunch.diagnosis.reasons import Evidence, Raised, explain
+from trainlaunch.diagnosis.reasons import Evidence, explain
+from trainlaunch.diagnosis.tracebacks import Raised, chain_of
 from trainlaunch.model.outcome import CERTAIN, Failure
 from trainlaunch.system.memory import oom_kills
+
+
+def reported(status, text, frames=(("t.py", 1, "f"),)):
+    return [Raised(status, chain_of([(text, frames)]))]
 
 
 @pytest.mark.parametrize(
@@ -75,7 +81,7 @@ def test_masking_copes_with_hostile_lengths():
 
 def test_a_secret_is_masked_before_the_reason_is_cut():
     secret = "hush" * 50
-    evidence = Evidence("t.py", 1, raised=Raised(1, "x" * 450 + secret, []))
+    evidence = Evidence("t.py", 1, raised=reported(1, "x" * 450 + secret, []))
     assert "hush" not in explain("host", evidence, Masker({"token": secret})).reason
 
 
@@ -94,23 +100,21 @@ def test_a_secret_is_masked_before_the_reason_is_cut():
 )
 def test_a_hint_follows_the_cause(summary, gpus, hint):
     old_warning = "Could not load dynamic library 'libcudart.so.11.0'"
-    evidence = Evidence(
-        "t.py", 1, raised=Raised(1, summary, [("t.py", 1, "f")]), stderr=old_warning
-    )
-    first, second, *_ = explain("host", evidence, str, gpus).reason.splitlines()
+    evidence = Evidence("t.py", 1, raised=reported(1, summary), stderr=old_warning)
+    first, second, *_ = explain("host", evidence, str, Situation(gpus)).reason.splitlines()
     assert (first, second[: len(hint)]) == (f"host: {summary}", hint)
 
 
 def test_a_stack_inside_the_message_does_not_crowd_the_message_out():
     stack = '    File "/code/train.py", line 1, in step\n' * 50
-    raised = Raised(1, f"InvalidArgumentError: Graph execution error:\n\n{stack}Bad shape", [])
+    raised = reported(1, f"InvalidArgumentError: Graph execution error:\n\n{stack}Bad shape", [])
     reason = explain("host", Evidence("t.py", 1, raised=raised), str).reason
     assert reason == "host: InvalidArgumentError: Graph execution error:\nBad shape"
 
 
 def test_echoes_rank_below_causes():
     def doubt(status, summary=None):
-        raised = summary and Raised(status, summary, [("t.py", 1, "f")])
+        raised = reported(status, summary) if summary else []
         return explain("host", Evidence("t.py", status, raised=raised, has_peers=True), str).doubt
 
     assert doubt(1, "ValueError: bad") == doubt(-11) == CERTAIN

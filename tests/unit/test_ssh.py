@@ -1,4 +1,5 @@
 import os
+import subprocess
 
 import paramiko
 
@@ -12,6 +13,8 @@ def test_the_login_check_can_read_every_key(tmp_path):
     for number in range(30):
         directory = tmp_path / str(number)
         directory.mkdir()
-        public = JobSsh(Ssh(str(directory), 7722), os.environ, Network()).create_key()
+        ssh = JobSsh(Ssh(str(directory), 7722), os.environ, Network())
+        subprocess.run(ssh.key_command().argv, check=True)
+        public = ssh.public_key()
         private = paramiko.ECDSAKey.from_private_key_file(str(directory / "key"))
         assert public == f"ecdsa-sha2-nistp256 {private.get_base64()}"

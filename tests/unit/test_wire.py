@@ -2,31 +2,15 @@
 
 import contextlib
 import json
+import typing
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from trainlaunch.cluster import messages as m
 from trainlaunch.cluster import wire
-from trainlaunch.cluster.messages import (
-    Cleared,
-    Done,
-    Failed,
-    Inspect,
-    Note,
-    Offer,
-    Quiet,
-    Ready,
-    Restart,
-    Saved,
-    Stacks,
-    Start,
-    Stop,
-    Suspect,
-    Verdict,
-)
-from trainlaunch.diagnosis.places import Place
-from trainlaunch.model.outcome import Failure, Outcome
+from trainlaunch.model.outcome import Failure
 
 KEY = "ecdsa-sha2-nistp256 AAAA"
 failures = st.builds(
@@ -39,24 +23,19 @@ failures = st.builds(
     st.text(),
     st.integers(0, 4),
 )
-messages = st.one_of(
-    st.just(Offer(KEY)),
-    st.builds(Ready, st.text(), st.sampled_from(["", KEY])),
-    st.sampled_from([Start(), Cleared(), Inspect()]),
-    st.builds(Restart, st.integers(1), failures),
-    st.builds(Suspect, st.none() | failures),
-    st.builds(Saved, st.integers(0)),
-    st.builds(Quiet, st.booleans()),
-    st.builds(Note, st.text()),
-    st.builds(
-        Stacks,
-        st.tuples(st.builds(Place, st.none() | st.integers(), st.integers(), *[st.text()] * 4)),
+_SPECIAL = {
+    m.KeyOffered: st.just(m.KeyOffered(KEY)),
+    m.LeaderKey: st.just(m.LeaderKey(KEY)),
+    m.Ready: st.builds(m.Ready, st.text(), st.sampled_from(["", KEY])),
+    m.Stop: st.builds(m.Stop, st.sampled_from([2, 15])),
+    m.StopRequested: st.builds(m.StopRequested, st.sampled_from([2, 15])),
+    m.Verdict: st.builds(
+        lambda f, s: m.Verdict(f is None, f, s), st.none() | failures, st.booleans()
     ),
-    st.builds(Stop, st.sampled_from([2, 15])),
-    st.builds(Done, st.booleans(), st.integers(0), st.integers(0)),
-    st.builds(Failed, failures),
-    st.builds(Verdict, st.builds(Outcome, st.none() | failures, st.booleans())),
-)
+}
+st.register_type_strategy(Failure, failures)
+ANY = typing.Union[m.ToCoordinator, m.ToHosts]
+messages = st.one_of([_SPECIAL[k] if k in _SPECIAL else st.builds(k) for k in typing.get_args(ANY)])
 anything = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(), inner, max_size=2),
@@ -78,7 +57,7 @@ def test_messages_survive_any_splitting(sent, size, secret):
     frames = [
         frame for at in range(0, len(data), size) for frame in follower.decode(data[at : at + size])
     ]
-    assert [(type(m), m) for m in map(wire.from_frame, frames)] == [(type(m), m) for m in sent]
+    assert [wire.from_frame(ANY, frame) for frame in frames] == sent
 
 
 @given(st.binary(), st.sampled_from(["", "secret"]))
@@ -94,9 +73,9 @@ def test_a_damaged_field_is_refused_or_still_valid(message, value, data):
     name = data.draw(st.sampled_from(sorted(part)))
     part[name] = value
     with contextlib.suppress(wire.WireError):
-        parsed = wire.from_frame(json.loads(json.dumps(frame)))
-        assert wire.from_frame(wire.to_frame(parsed)) == parsed
-        if isinstance(parsed, Verdict) and parsed.outcome.succeeded:
+        parsed = wire.from_frame(ANY, json.loads(json.dumps(frame)))
+        assert wire.from_frame(ANY, wire.to_frame(parsed)) == parsed
+        if isinstance(parsed, m.Verdict) and parsed.outcome.succeeded:
             assert frame["succeeded"] is True
 
 
@@ -124,7 +103,7 @@ def test_replays_reflections_and_impostors_are_refused():
 
 @pytest.mark.parametrize(
     "data, message",
-    [(b"x" * wire.LONGEST_LINE, "overlong"), (b'{"v":2,"type":"ping"}\n', "another version")],
+    [(b"x" * wire.LONGEST_LINE, "overlong"), (b'{"v":1,"type":"ping"}\n', "another version")],
 )
 def test_limits(data, message):
     with pytest.raises(wire.WireError, match=message):
@@ -132,11 +111,16 @@ def test_limits(data, message):
 
 
 def test_the_longest_failure_fits():
-    line = wire.Codec().encode(wire.to_frame(Failed(Failure("host", "😀" * 9999, "😀" * 9999))))
+    line = wire.Codec().encode(wire.to_frame(m.Failed(Failure("host", "😀" * 9999, "😀" * 9999))))
     assert len(line) < wire.LONGEST_LINE
 
 
 @pytest.mark.parametrize("key", [f'command="sh" {KEY}', f"{KEY}\n{KEY}", f"{KEY}\n", ""])
 def test_a_key_is_only_a_key(key):
     with pytest.raises(wire.WireError):
-        wire.from_frame({"type": "offer", "key": key})
+        wire.from_frame(m.ToHosts, {"type": "LeaderKey", "key": key})
+
+
+def test_a_follower_cannot_speak_for_the_coordinator():
+    with pytest.raises(wire.WireError, match="not valid"):
+        wire.from_frame(m.ToCoordinator, wire.to_frame(m.Verdict(True, None, False)))

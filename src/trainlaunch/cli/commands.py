@@ -27,7 +27,7 @@ def dispatch(arguments: list[str], runner: Runner | None) -> int:
         if options.command == "local":
             from trainlaunch.local.run import run_locally
 
-            return run_locally(options, arguments[split + 1 :])
+            return run_locally(options, arguments[split + 1 :], own_runner=runner is not None)
         if options.command == "doctor":
             from trainlaunch.cli.doctor import doctor
 

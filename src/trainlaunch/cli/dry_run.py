@@ -9,7 +9,7 @@ from typing import Any
 
 from trainlaunch.diagnosis.masking import MASK, Masker, looks_secret
 from trainlaunch.job.container import job_for
-from trainlaunch.job.job import masker
+from trainlaunch.job.preparation import Parts, preview
 from trainlaunch.model.environment import Environment
 from trainlaunch.model.hyperparameters import decode, to_variable
 from trainlaunch.model.plan import Command
@@ -25,16 +25,16 @@ def dry_run(runner: Runner | None, *, as_json: bool) -> int:
 
 
 def describe(env: Environment, runner: Runner | None) -> dict[str, Any]:
-    job, mask = job_for(env, runner), masker(env)
-    steps, plan = job._preview()
-    tied = list(job._tied_hosts())
-    role = "alone" if not tied[1:] else "leader" if env.current_host == tied[0] else "follower"
-    link = {"link": job._link_port()} if role == "leader" else {}
+    job = job_for(env, runner, Parts())
+    steps, plan = preview(job.env, job.runner, job.parts)
+    tied, mask = list(job.tied_hosts), job.mask
+    role = "alone" if len(tied) == 1 else "leader" if env.current_host == tied[0] else "follower"
+    link = {"link": job.link_port} if role == "leader" else {}
     commands = [*(("step", step) for step in steps), *plan.commands()]
     return {
         "host": env.current_host,
         "role": role,
-        "tied_hosts": tied if tied[1:] else [],
+        "tied_hosts": tied if len(tied) > 1 else [],
         "ports": {**link, **plan.ports},
         "commands": [{"role": kind, **_masked(command, mask)} for kind, command in commands],
     }

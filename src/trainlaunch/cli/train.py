@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import traceback
 from typing import TYPE_CHECKING, NoReturn
 
 from trainlaunch.system import init
@@ -17,10 +18,8 @@ def train(runner: Runner | None = None) -> NoReturn:
         init.fork_launcher(_report_killed_launcher)
         from trainlaunch.job.container import run_and_report
 
-        status = run_and_report(runner, under_init=True)
+        status = run_and_report(runner, init=os.getppid())
     except BaseException:
-        import traceback
-
         traceback.print_exc()
     finally:
         # Nothing is buffered, and the interpreter's own shutdown would wait for threads.

@@ -5,175 +5,215 @@ Pure: time comes in as an argument, and what every host must hear goes out as a 
 
 from __future__ import annotations
 
+import math
 import signal
+from dataclasses import dataclass, field
 from typing import Sequence
 
-from trainlaunch.cluster.messages import (
-    Cleared,
-    Done,
-    Failed,
-    Inspect,
-    Message,
-    Note,
-    Offer,
-    Quiet,
-    Ready,
-    Restart,
-    Saved,
-    Stacks,
-    Start,
-    Stop,
-    Suspect,
-    Verdict,
-)
+from trainlaunch.cluster import messages as m
 from trainlaunch.cluster.watchdog import Watchdog
-from trainlaunch.model.outcome import CERTAIN, VICTIM, Failure, Outcome
+from trainlaunch.model.outcome import CERTAIN, VICTIM, Failure
 from trainlaunch.model.settings import Settings
 
 # How long a report that looks like an echo waits for its cause to come in.
 DOUBT_SECONDS = 1.5
 # Hosts kill their own tasks when the grace ends. This is their time to say so.
-REPORT_SECONDS = 3
+REPORT_SECONDS = 5
 # A script that outlives a rank's exception by this long has dealt with it.
-SUSPECT_SECONDS = 30
+SUSPECT_SECONDS = 40
+
+
+@dataclass
+class _Attempt:
+    #: The hosts that are not done.
+    busy: set[str]
+    watchdog: Watchdog
+    ready: dict[str, m.Ready] = field(default_factory=dict)
+    started: bool = False
+    cause: Failure | None = None
+    #: When the verdict is given, whatever is still unknown.
+    deadline: float = math.inf
+    suspect: Failure | None = None
+    suspected_at: float = -math.inf
+    #: What the hosts have reported after a stop.
+    saved: dict[str, int] = field(default_factory=dict)
+    ranks: int = 0
+    world_size: int = 0
 
 
 class Coordinator:
-    def __init__(self, hosts: Sequence[str], settings: Settings, *, started: bool = False) -> None:
-        self.stopping = False
-        self.verdict: Outcome | None = None
+    def __init__(self, hosts: Sequence[str], settings: Settings) -> None:
+        self.verdict: m.Verdict | None = None
         self._hosts = hosts
         self._settings = settings
         self._lost: set[str] = set()
-        self._stop_signal = self._ranks = self._world_size = 0
-        self._saved: dict[str, int] = {}
-        self._all_saved = False
-        self._restart: Restart | None = None
+        self._stop: m.Stop | None = None
+        self._restart: m.Restart | None = None
         #: Hosts that are still ending the failed attempt. What they report of it is stale.
         self._clearing: set[str] = set()
-        self._begin_attempt(started=started)
+        self._attempt = self._new_attempt()
+        self._news: list[m.ToHosts] = []
 
-    def _begin_attempt(self, *, started: bool = False) -> None:
-        self.ready: dict[str, Ready] = {}
-        self.started = started
-        self._busy = set(self._hosts)
-        self._cause: Failure | None = None
-        self._suspect: tuple[Failure, float] | None = None
-        self._deadline = float("inf")
-        self._watchdog = Watchdog(self._hosts, self._settings.hang_timeout)
+    @property
+    def ready(self) -> dict[str, m.Ready]:
+        return self._attempt.ready
+
+    @property
+    def started(self) -> bool:
+        return self._attempt.started
 
     @property
     def doubting(self) -> bool:
-        return self._cause is not None and not self.stopping
+        return self._attempt.cause is not None and not self._stop
 
     def awaited(self) -> list[str]:
         if self.started:
-            return [host for host in self._hosts if host in self._busy]
+            return [host for host in self._hosts if host in self._attempt.busy]
         return [host for host in self._hosts if host not in self.ready]
 
-    def receive(self, host: str, message: Message, now: float) -> list[Message]:
+    def receive(self, host: str, message: m.ToCoordinator, now: float) -> list[m.ToHosts]:
         if self.verdict:
             return []
-        news: list[Message] = []
-        if host in self._clearing and not isinstance(message, Stop):
-            if isinstance(message, Cleared):
-                self._clearing.remove(host)
-                news += [] if self._clearing else [message]
-        elif isinstance(message, (Quiet, Inspect, Stacks)):
-            news += self._watchdog.receive(host, message, now)
-        elif isinstance(message, Offer) and host == self._hosts[0]:
-            news.append(message)
-        elif isinstance(message, Ready):
-            self.ready[host] = message
-            if len(self.ready) == len(self._hosts) and not (
-                self.started or self.stopping or self._cause
-            ):
-                self.started = True
-                news.append(Start())
-        elif isinstance(message, Stop) and not self.stopping:
-            self.stopping, self._stop_signal = True, message.signal
-            # A host with no task of its own said so long ago, but its ranks may be running.
-            self._busy = set(self._hosts) - self._lost
-            self._deadline = now + self._settings.stop_grace + REPORT_SECONDS
-            news.append(message)
-        elif isinstance(message, Done) and self.started and message.stopping == self.stopping:
-            if host in self._busy:
-                self._ranks += message.ranks
-                self._world_size = max(self._world_size, message.world_size)
-            self._busy.discard(host)
-        elif isinstance(message, Failed):
-            self._record(self._behind(message.failure, now), now)
-        elif isinstance(message, Suspect):
-            if not message.failure:
-                self._suspect = None
-            elif message.failure.doubt < VICTIM and not self._recent_suspect(now):
-                self._suspect = message.failure, now
-        elif isinstance(message, Saved):
-            self._saved[host] = message.ranks
-        if self._saved and not self._all_saved and {*self._saved, *self._lost} >= {*self._hosts}:
-            self._all_saved = True
-            news.append(Saved(sum(self._saved.values())))
-        return news + self.tick(now)
+        if isinstance(message, m.StopRequested):
+            self._begin_stop(message.signal, now)
+        elif host not in self._clearing:
+            self._hear(host, message, now)
+        elif isinstance(message, m.Cleared):
+            self._clearing.remove(host)
+            if not self._clearing:
+                self._news.append(m.AllCleared())
+        return self.tick(now)
 
-    def lose(self, failure: Failure, now: float) -> list[Message]:
+    def lose(self, failure: Failure, now: float) -> list[m.ToHosts]:
         """The host that the failure names will say nothing more."""
         self._lost.add(failure.host)
-        self._busy.discard(failure.host)
+        self._attempt.busy.discard(failure.host)
         self._clearing.discard(failure.host)
-        return self.receive(failure.host, Failed(failure), now)
+        if self._stop and not self.verdict:
+            self._saved(failure.host, 0)
+        return self.suspect_host(failure, now)
 
-    def tick(self, now: float) -> list[Message]:
-        if self.verdict:
-            return []
-        finding = self._watchdog.tick(now)
-        if isinstance(finding, Note):
-            return [finding, *self.tick(now)]
-        if finding and self.started and self._busy and not (self.stopping or self._cause):
-            self._cause = finding.failure
-            stop = self.receive(self._hosts[0], Stop(int(signal.SIGTERM)), now)
-            return [Note(f"The job hangs: {finding.failure.summary}"), *stop]
-        if now >= self._deadline and self._busy and not self._cause:
-            self._cause = Failure(self.awaited()[0], "did not finish within stop_grace")
-        # During a stop one rank's failure must not cut another's checkpoint short.
-        saving = self.stopping and self.started
-        settled = self._cause is not None and self._cause.doubt == CERTAIN and not saving
-        # The hosts that a victim waits on are not done, so this cannot cut the doubt short.
-        if not (settled or not self._busy or now >= self._deadline):
-            return []
-        if not self._cause and self._ranks < self._world_size:
-            summary = "stopped before every rank had started, or restarted after a failure"
-            self._cause = Failure(self._hosts[0], summary, exit_code=128 + self._stop_signal)
-        if self._cause and self._may_restart(self._cause):
-            self._restart = Restart(self._restarts + 1, self._cause)
-            self._clearing = set(self._hosts)
-            self._begin_attempt()
-            return [self._restart]
-        if self._restart and self.stopping and not self.started:
-            # The stop has only kept the failure from being mended.
-            self._cause = self._restart.cause
-        self.verdict = Outcome(self._cause, self.stopping)
-        return [Verdict(self.verdict)]
+    def suspect_host(self, failure: Failure, now: float) -> list[m.ToHosts]:
+        """The link has something against a host, which may yet be heard from."""
+        self._record(failure, now)
+        return self.tick(now)
 
-    @property
-    def _restarts(self) -> int:
-        return self._restart.number if self._restart else 0
+    def tick(self, now: float) -> list[m.ToHosts]:
+        if not self.verdict:
+            self._watch(now)
+            if self._is_decided(now):
+                self._decide(now)
+        news, self._news = self._news, []
+        return news
 
-    def _may_restart(self, cause: Failure) -> bool:
-        retriable = self.started and cause.phase == "run" and not (self.stopping or self._lost)
-        return retriable and self._restarts < self._settings.max_restarts
+    def _new_attempt(self) -> _Attempt:
+        return _Attempt(set(self._hosts), Watchdog(self._hosts, self._settings.hang_timeout))
 
-    def _behind(self, failure: Failure, now: float) -> Failure:
-        suspect = self._recent_suspect(now)
-        if not suspect or failure.phase != "run" or failure == suspect:
-            return failure
-        return suspect.replace(details=f"{suspect.details}\nThen {failure.reason}".lstrip("\n"))
+    def _hear(self, host: str, message: m.ToCoordinator, now: float) -> None:
+        attempt = self._attempt
+        if isinstance(message, m.KeyOffered):
+            if host == self._hosts[0]:
+                self._news.append(m.LeaderKey(message.key))
+        elif isinstance(message, m.Ready):
+            attempt.ready[host] = message
+            everyone = len(attempt.ready) == len(self._hosts)
+            if everyone and not (attempt.started or attempt.cause or self._stop):
+                attempt.started = True
+                self._news.append(m.Start())
+        elif isinstance(message, m.Done):
+            self._done(host, message)
+        elif isinstance(message, m.Failed):
+            self._record(message.failure, now)
+        elif isinstance(message, m.Suspected):
+            if message.failure.doubt < VICTIM and not self._suspect(now):
+                attempt.suspect, attempt.suspected_at = message.failure, now
+        elif isinstance(message, m.Retried):
+            attempt.suspect = None
+        elif isinstance(message, m.Saved):
+            self._saved(host, message.processes)
+        elif isinstance(message, (m.Quiet, m.StacksRequested, m.Stacks)):
+            self._news += attempt.watchdog.receive(host, message, now)
+        else:
+            raise TypeError(f"the coordinator did not expect {message!r} from {host}")
 
-    def _recent_suspect(self, now: float) -> Failure | None:
-        failure, since = self._suspect or (None, now)
-        return failure if now - since < SUSPECT_SECONDS else None
+    def _begin_stop(self, number: int, now: float) -> None:
+        if self._stop:
+            return
+        self._stop = m.Stop(number)
+        # A host with no task of its own may have said so long ago, while ranks run there.
+        self._attempt.busy = set(self._hosts) - self._lost
+        self._attempt.deadline = now + self._settings.stop_grace + REPORT_SECONDS
+        self._news.append(self._stop)
+
+    def _saved(self, host: str, processes: int) -> None:
+        saved = self._attempt.saved
+        if host not in saved:
+            saved[host] = processes
+            if saved.keys() | self._lost == set(self._hosts):
+                self._news.append(m.AllSaved(sum(saved.values())))
+
+    def _done(self, host: str, done: m.Done) -> None:
+        attempt = self._attempt
+        if host in attempt.busy and done.stopping == bool(self._stop):
+            attempt.busy.remove(host)
+            attempt.ranks += done.ranks
+            attempt.world_size = max(attempt.world_size, done.world_size)
+            if host == self._hosts[0] and attempt.busy and not self._stop:
+                self._news.append(m.LeaderDone())
 
     def _record(self, failure: Failure, now: float) -> None:
-        if self._cause is None or failure.doubt < self._cause.doubt:
-            self._cause = failure
-        if not self.stopping:
-            self._deadline = min(self._deadline, now + DOUBT_SECONDS)
+        attempt = self._attempt
+        if attempt.cause is None or failure.doubt < attempt.cause.doubt:
+            attempt.cause = failure
+        if not self._stop:
+            attempt.deadline = min(attempt.deadline, now + DOUBT_SECONDS)
+
+    def _suspect(self, now: float) -> Failure | None:
+        is_recent = now - self._attempt.suspected_at < SUSPECT_SECONDS
+        return self._attempt.suspect if is_recent else None
+
+    def _likeliest_cause(self, now: float) -> Failure | None:
+        cause, suspect = self._attempt.cause, self._suspect(now)
+        if not (cause and suspect) or cause.doubt == CERTAIN or cause.phase != "run":
+            return cause
+        return suspect.replace(details=f"{suspect.details}\nThen {cause.reason}".lstrip("\n"))
+
+    def _watch(self, now: float) -> None:
+        attempt = self._attempt
+        finding = attempt.watchdog.tick(now)
+        if isinstance(finding, m.Note):
+            self._news.append(finding)
+        elif finding and attempt.started and attempt.busy and not (self._stop or attempt.cause):
+            attempt.cause = finding
+            self._news.append(m.Note(f"The job hangs: {finding.summary}"))
+            self._begin_stop(int(signal.SIGTERM), now)
+
+    def _is_decided(self, now: float) -> bool:
+        attempt, cause = self._attempt, self._likeliest_cause(now)
+        # During a stop one rank's failure must not cut another's checkpoint short.
+        is_saving = self._stop and attempt.started
+        if cause and cause.doubt == CERTAIN and not is_saving:
+            return True
+        # The hosts that a victim waits on are not done, so this cannot cut the doubt short.
+        return not attempt.busy or now >= attempt.deadline
+
+    def _decide(self, now: float) -> None:
+        attempt, cause = self._attempt, self._likeliest_cause(now)
+        if self._restart and self._stop and not attempt.started:
+            # The stop has only kept the failure from being mended.
+            cause = self._restart.cause
+        elif not cause and attempt.busy:
+            cause = Failure(self.awaited()[0], "did not finish within stop_grace")
+        elif not cause and self._stop and attempt.ranks < attempt.world_size:
+            summary = "stopped before every rank had started, or restarted after a failure"
+            cause = Failure(self._hosts[0], summary, exit_code=128 + self._stop.signal)
+        restarts = self._restart.number if self._restart else 0
+        may_restart = restarts < self._settings.max_restarts and not (self._stop or self._lost)
+        if cause and cause.phase == "run" and attempt.started and may_restart:
+            self._restart = m.Restart(restarts + 1, cause)
+            self._clearing = set(self._hosts)
+            self._attempt = self._new_attempt()
+            self._news.append(self._restart)
+        else:
+            self.verdict = m.Verdict(cause is None, cause, bool(self._stop))
+            self._news.append(self.verdict)

@@ -5,21 +5,11 @@ from __future__ import annotations
 import contextlib
 import os
 import socket
-from typing import Callable
 
 from trainlaunch.cluster import link, names, wire
-from trainlaunch.cluster.coordinator import REPORT_SECONDS, Coordinator
+from trainlaunch.cluster import messages as m
+from trainlaunch.cluster.coordinator import REPORT_SECONDS
 from trainlaunch.cluster.link import Connection, Link, Tie
-from trainlaunch.cluster.messages import (
-    Cleared,
-    Done,
-    Failed,
-    Message,
-    Restart,
-    Start,
-    Stop,
-    Verdict,
-)
 from trainlaunch.model.outcome import Failure
 
 _CONNECT_SECONDS = 1
@@ -35,7 +25,7 @@ class Follower(Link):
     itself, so hearing the leader again does not prove that it hears us.
     """
 
-    def __init__(self, tie: Tie, deliver: Callable[[Message], None]) -> None:
+    def __init__(self, tie: Tie, deliver: link.Deliver) -> None:
         super().__init__(tie, deliver)
         self._leader = tie.hosts[0]
         self._session = os.urandom(16).hex()
@@ -48,65 +38,59 @@ class Follower(Link):
         self._obstacle = "it has not answered"
         self._heard = 0.0
         self._received = 0
-        self._said: list[Message] = []
-        self._started = self._stopping = self._clearing = False
-        #: What we said before this index belongs to an attempt that has failed.
-        self._attempt_began = 0
-        self._verdict_due = float("inf")
-        #: Stands in for the leader once that is lost.
-        self._alone: Coordinator | None = None
+        self._said: list[m.ToCoordinator] = []
+        self._started = False
+        #: How long the leader may be silent. It gets shorter once the job is known to be ending.
+        self._patience = tie.silence_limit
+        self._join_by = tie.settings.join_timeout
 
     def waiting_for(self) -> str:
         if not self._current:
             return f"the leader, {self._leader} ({self._obstacle})"
         return "the other hosts to " + ("finish" if self._started else "be ready")
 
-    def on_own_message(self, message: Message) -> None:
-        if self._alone:
-            self._hear(self._alone.receive(self.tie.current_host, message, self.now))
-            return
+    def on_own_message(self, message: m.ToCoordinator) -> None:
         self._said.append(message)
         if self._current:
             self._current.send({**wire.to_frame(message), "n": len(self._said) - 1})
         # These waits end even when peer_timeout is off.
-        if isinstance(message, Stop) and self._started:
-            self._stopping = True
-            self._verdict_due = self.now + self.tie.settings.stop_grace + REPORT_SECONDS + 1
-        elif isinstance(message, Cleared):
-            self._clearing, self._attempt_began = False, len(self._said)
-        elif isinstance(message, Failed) and not (self._stopping or self._clearing):
-            due = self.now + link.LINGER_SECONDS - link.PING_SECONDS
-            self._verdict_due = min(self._verdict_due, due)
+        if isinstance(message, m.StopRequested):
+            self._patience = min(self._patience, self.tie.settings.stop_grace + REPORT_SECONDS)
+        elif isinstance(message, m.Failed):
+            self._patience = min(self._patience, link.LINGER_SECONDS)
+            self._join_by = min(self._join_by, self.now + link.LINGER_SECONDS - link.PING_SECONDS)
 
     def on_frame(self, connection: Connection, frame: wire.Frame) -> None:
         if connection is self._attempt:
             self._shake_hands(connection, frame)
             return
         self._heard = self.now
-        if frame["type"] != "ping" and wire.field(frame, "n", int) == self._received:
-            self._received += 1
-            self._hear([wire.from_frame(frame)])
+        if frame["type"] == "ping" or wire.field(frame, "n", int) != self._received:
+            return
+        self._received += 1
+        message = wire.from_frame(m.ToHosts, frame)
+        if isinstance(message, m.Start):
+            self._started = True
+        elif isinstance(message, m.Restart):
+            self._started, self._patience = False, self.tie.silence_limit
+        elif isinstance(message, m.Verdict):
+            self.finished = True
+        self.deliver(message)
 
     def on_end(self, connection: Connection, error: wire.WireError | None) -> None:
         if connection is self._attempt:
             self._try_again(str(error or "it closed the connection"))
         elif error:
-            self._go_alone(Failure(self._leader, f"lost this host: {error}"))
+            self._give_up(Failure(self._leader, f"lost this host: {error}"))
         else:
-            self._go_alone(link.closed(self._leader))
+            self._give_up(link.closed(self._leader))
 
     def on_tick(self) -> float:
         silence = self.now - self._heard
-        if self._alone:
-            self._hear(self._alone.tick(self.now))
-        elif not self._current and self.now >= min(
-            self.tie.settings.join_timeout, self._verdict_due
-        ):
-            self._go_alone(self._never_joined())
-        elif self._current and (silence > self.tie.silence_limit or self.now >= self._verdict_due):
-            self._go_alone(
-                self.tie.silent(self._leader, timed_out=silence > self.tie.silence_limit)
-            )
+        if not self._current and self.now >= self._join_by:
+            self._give_up(self._never_joined())
+        elif self._current and silence > self._patience:
+            self._give_up(self.tie.silent(self._leader, timed_out=silence > self.tie.silence_limit))
         else:
             if self._current:
                 self._current.ping()
@@ -121,36 +105,10 @@ class Follower(Link):
                 self.in_background(self._dial, self._dialled)
         return link.PING_SECONDS
 
-    def _hear(self, news: list[Message]) -> None:
-        for message in news:
-            self._started |= isinstance(message, Start)
-            self.finished |= isinstance(message, Verdict)
-            if isinstance(message, Restart):
-                self._started = self._stopping = False
-                self._clearing, self._verdict_due = True, float("inf")
-            if isinstance(message, Stop) and not self._stopping:
-                # The supervisor will echo it, but the leader may be lost before that.
-                self.on_own_message(message)
-            self.deliver(message)
-
-    def _go_alone(self, failure: Failure) -> None:
-        for connection in filter(None, (self._current, self._attempt)):
-            self.drop(connection)
-        self._current = self._attempt = None
-        if self.finished:
-            return
-        host = self.tie.current_host
-        settings = self.tie.settings.replace(max_restarts=0)
-        self._alone = Coordinator([host], settings, started=self._started)
-        said = [] if self._clearing else self._said[self._attempt_began :]
-        # Our own Done comes last, or it would make this a success.
-        reports = [message for message in said if isinstance(message, (Stop, Failed))]
-        done = [message for message in said if isinstance(message, Done)]
-        for message in (*reports, Failed(failure), *done):
-            self.on_own_message(message)
-        if not self._stopping:
-            # Nobody is left to bring better evidence.
-            self._hear(self._alone.tick(float("inf")))
+    def _give_up(self, failure: Failure) -> None:
+        if not self.finished:
+            self.finished = True
+            self.deliver(m.LinkLost(failure))
 
     def _never_joined(self) -> Failure:
         limit = self.tie.settings.join_timeout
@@ -196,7 +154,7 @@ class Follower(Link):
         self._dialling = False
         if isinstance(result, str):
             self._try_again(result)
-        elif self._alone:
+        elif self.finished:
             result[0].close()
         else:
             self._attempt = Connection(*result, self.now)
@@ -225,7 +183,7 @@ class Follower(Link):
         if frame["type"] == "refused":
             why = wire.field(frame, "why", str)[:300]
             if frame.get("final") and not self._current:
-                self._go_alone(Failure(host, f"the leader, {self._leader}, refused us: {why}"))
+                self._give_up(Failure(host, f"the leader, {self._leader}, refused us: {why}"))
             else:
                 self._try_again(why)
         elif frame["type"] != connection.expecting:

@@ -2,28 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Callable, Sequence
+from typing import Sequence
 
-from trainlaunch.cluster.link import Link, Tie
-from trainlaunch.cluster.messages import Message
+from trainlaunch.cluster.follower import Follower
+from trainlaunch.cluster.leader import Leader
+from trainlaunch.cluster.link import Deliver, Link, Tie
 from trainlaunch.model.environment import Environment
 from trainlaunch.model.errors import LaunchError
 
 
-def join(
-    env: Environment, hosts: Sequence[str], port: int, deliver: Callable[[Message], None]
-) -> Link:
-    secret, job = _secret(env) if hosts[1:] else "", env.job_name or ""
+def join(env: Environment, hosts: Sequence[str], port: int, deliver: Deliver) -> Link:
+    secret, job = _secret(env) if len(hosts) > 1 else "", env.job_name or ""
     tie = Tie(hosts, env.current_host, port, env.settings, job, secret, env.network)
-    link: Link
-    if env.current_host == hosts[0]:
-        from trainlaunch.cluster.leader import Leader
-
-        link = Leader(tie, deliver)
-    else:
-        from trainlaunch.cluster.follower import Follower
-
-        link = Follower(tie, deliver)
+    link = Leader(tie, deliver) if env.current_host == hosts[0] else Follower(tie, deliver)
     link.start()
     return link
 

@@ -7,12 +7,11 @@ import os
 import selectors
 import socket
 from functools import partial
-from typing import Callable
 
 from trainlaunch.cluster import link, names, wire
 from trainlaunch.cluster.coordinator import Coordinator
 from trainlaunch.cluster.link import Connection, Link, Tie
-from trainlaunch.cluster.messages import Failed, Member, Message, Start, Verdict
+from trainlaunch.cluster.messages import Member, Start, ToCoordinator, ToHosts, Verdict
 from trainlaunch.model.errors import LaunchError, setting_key
 from trainlaunch.model.outcome import Failure
 
@@ -32,7 +31,7 @@ class _Peer:
 
 
 class Leader(Link):
-    def __init__(self, tie: Tie, deliver: Callable[[Message], None]) -> None:
+    def __init__(self, tie: Tie, deliver: link.Deliver) -> None:
         self._listener = _listen(tie) if len(tie.hosts) > 1 else None
         super().__init__(tie, deliver)
         self._job = tie.job
@@ -53,7 +52,7 @@ class Leader(Link):
         goal = "finish" if self._coordinator.started else "be ready"
         return f"{names.listed(self._coordinator.awaited())} to {goal}"
 
-    def on_own_message(self, message: Message) -> None:
+    def on_own_message(self, message: ToCoordinator) -> None:
         self._announce(self._coordinator.receive(self.tie.current_host, message, self.now))
 
     def on_frame(self, connection: Connection, frame: wire.Frame) -> None:
@@ -68,7 +67,7 @@ class Leader(Link):
         # After a reconnection the follower repeats everything that it has said.
         if frame["type"] != "ping" and wire.field(frame, "n", int) == peer.received:
             peer.received += 1
-            message = wire.from_frame(frame)
+            message = wire.from_frame(ToCoordinator, frame)
             self._announce(self._coordinator.receive(connection.host, message, self.now))
 
     def on_end(self, connection: Connection, error: wire.WireError | None) -> None:
@@ -90,9 +89,9 @@ class Leader(Link):
                 continue
             peer.connection.ping()
             if silence > link.QUIET_SECONDS and self._coordinator.doubting:
-                self.on_own_message(Failed(self.tie.silent(host, timed_out=False)))
+                self._suspect(self.tie.silent(host, timed_out=False))
         if self._absent and self.now >= self.tie.settings.join_timeout:
-            self.on_own_message(Failed(self._never_joined()))
+            self._suspect(self._never_joined())
             self._absent.clear()
         self._announce(self._coordinator.tick(self.now))
         self.finished |= self.now >= self._leave_at
@@ -103,7 +102,7 @@ class Leader(Link):
             if peer.retired:
                 self.drop(peer.retired)
 
-    def _announce(self, news: list[Message]) -> None:
+    def _announce(self, news: list[ToHosts]) -> None:
         for message in news:
             frame = {**wire.to_frame(message), "n": len(self._said)}
             self._said.append(frame)
@@ -112,15 +111,18 @@ class Leader(Link):
             if isinstance(message, Start):
                 ready = self._coordinator.ready
                 addresses = {host: peer.connection.address for host, peer in self._peers.items()}
-                message = Start({h: Member(addresses.get(h, ""), ready[h]) for h in ready})
+                message = Start(tuple(Member(h, addresses.get(h, ""), ready[h]) for h in ready))
             elif isinstance(message, Verdict):
                 # A follower that misses a success would fail, so sit out a short partition.
-                patience = (self.tie.settings.peer_timeout or 60) * message.outcome.succeeded
+                patience = (self.tie.settings.peer_timeout or 60) if message.succeeded else 0
                 self._leave_at = self.now + patience + link.LINGER_SECONDS - link.PING_SECONDS
             self.deliver(message)
         # Followers hang up when they have the verdict.
         if self._coordinator.verdict and not self._peers and not self._absent:
             self.finished = True
+
+    def _suspect(self, failure: Failure) -> None:
+        self._announce(self._coordinator.suspect_host(failure, self.now))
 
     def _lose(self, failure: Failure) -> None:
         peer = self._peers.pop(failure.host)

@@ -15,16 +15,17 @@ import time
 import zlib
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Callable, Sequence, TypeVar
+from typing import Callable, Sequence, TypeVar, Union
 
 from trainlaunch.cluster import wire
-from trainlaunch.cluster.messages import Message, Verdict
-from trainlaunch.model.outcome import CERTAIN, CIRCUMSTANCE, Failure, Outcome
+from trainlaunch.cluster.messages import LinkLost, ToCoordinator, ToHosts
+from trainlaunch.model.outcome import CERTAIN, CIRCUMSTANCE, Failure
 from trainlaunch.model.platform import Network
 from trainlaunch.model.record import Record
 from trainlaunch.model.settings import Settings
 
 T = TypeVar("T")
+Deliver = Callable[[Union[ToHosts, LinkLost]], None]
 
 PING_SECONDS = 0.5
 # Added to peer_timeout: the wait for the last ping before a partition, and for a new connection
@@ -102,7 +103,7 @@ class Connection:
 class Link:
     """``send`` takes this host's messages; ``deliver`` is called with the coordinator's."""
 
-    def __init__(self, tie: Tie, deliver: Callable[[Message], None]) -> None:
+    def __init__(self, tie: Tie, deliver: Deliver) -> None:
         self.tie = tie
         self.deliver = deliver
         #: Seconds that this thread has been awake. Our own stall is not a peer's silence.
@@ -114,12 +115,12 @@ class Link:
         self._woken, self._wake = socket.socketpair()
         self._wake.setblocking(False)
         self.selector.register(self._woken, selectors.EVENT_READ, self._run_calls)
-        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread = threading.Thread(target=self._run, name="link", daemon=True)
 
     def start(self) -> None:
         self._thread.start()
 
-    def send(self, message: Message) -> None:
+    def send(self, message: ToCoordinator) -> None:
         self.soon(partial(self.on_own_message, message))
 
     def close(self, hurry: Callable[[], bool] = lambda: True) -> None:
@@ -133,7 +134,7 @@ class Link:
     def waiting_for(self) -> str:
         raise NotImplementedError
 
-    def on_own_message(self, message: Message) -> None:
+    def on_own_message(self, message: ToCoordinator) -> None:
         raise NotImplementedError
 
     def on_frame(self, connection: Connection, frame: wire.Frame) -> None:
@@ -155,7 +156,10 @@ class Link:
             self._wake.send(b".", _NO_SIGNAL)
 
     def in_background(self, work: Callable[[], T], then: Callable[[T], None]) -> None:
-        threading.Thread(target=lambda: self.soon(partial(then, work())), daemon=True).start()
+        def run() -> None:
+            self.soon(partial(then, work()))
+
+        threading.Thread(target=run, name="link-call", daemon=True).start()
 
     def watch(self, connection: Connection) -> None:
         reader = partial(self._read, connection)
@@ -177,7 +181,7 @@ class Link:
             self._loop()
         except Exception as error:
             summary = f"the launcher's link failed: {error!r}"
-            self.deliver(Verdict(Outcome(Failure(self.tie.current_host, summary))))
+            self.deliver(LinkLost(Failure(self.tie.current_host, summary)))
         finally:
             self.on_finished()
             for key in list(self.selector.get_map().values()):

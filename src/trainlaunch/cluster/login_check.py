@@ -12,9 +12,9 @@ import pwd
 import socket
 import sys
 
-from trainlaunch.model.outcome import CERTAIN, ENGINE
+from trainlaunch.model.errors import setting_key
 from trainlaunch.standalone import JOB_VARIABLE
-from trainlaunch.standalone.watch import tell_launcher
+from trainlaunch.standalone.control import LoginFailed, tell
 
 _SSH_ITSELF_FAILED = "255"
 _SECONDS = 2
@@ -33,7 +33,7 @@ def why_login_fails(address: str, port: int, host_key: str, key_file: str) -> st
         try:
             transport.start_client(timeout=_SECONDS)
             if transport.get_remote_server_key().get_base64() != host_key.split()[1]:
-                return "another sshd answers there. Set sagemaker_launcher_ssh_port to a free port"
+                return f"another sshd answers there. Set {setting_key('ssh_port')} to a free port"
             key = paramiko.ECDSAKey.from_private_key_file(key_file)
             transport.auth_publickey(_user(), key)
         except paramiko.AuthenticationException:
@@ -60,8 +60,7 @@ def main(directory: str, status: str, *arguments: str) -> None:
     else:
         summary = f"MPI's daemon, started by SSH on port {port}, ended with status {status}"
     # Report in either case: MPICH would wait for the missing host for ever.
-    failure = {"host": host, "summary": summary, "doubt": CERTAIN if cause else ENGINE}
-    tell_launcher(os.environ[JOB_VARIABLE], {"type": "failed", "failure": failure})
+    tell(os.environ[JOB_VARIABLE], LoginFailed(host, summary, is_certain=bool(cause)))
 
 
 if __name__ == "__main__":

@@ -1,43 +1,68 @@
-"""What hosts and the coordinator tell each other. ``cluster.wire`` puts these on the network."""
+"""What hosts and the coordinator tell each other. ``wire`` puts these on the network."""
 
-from __future__ import annotations
-
-from typing import Mapping, NamedTuple, Union
+import re
+from dataclasses import dataclass
+from typing import Optional, Tuple, Union
 
 from trainlaunch.diagnosis.places import Place
 from trainlaunch.model.outcome import Failure, Outcome
+from trainlaunch.model.record import Record
 
 
-class Offer(NamedTuple):
+def _check_key(key: str) -> None:
+    """One line with no options: this text goes into authorized_keys and known_hosts."""
+    if not re.fullmatch(r"ecdsa-sha2-nistp256 [A-Za-z0-9+/]{1,1000}={0,2}", key):
+        raise ValueError("a malformed SSH key")
+
+
+def _check_signal(number: int) -> None:
+    if number not in (2, 9, 15):
+        raise ValueError(f"signal {number} is no stop")
+
+
+# From a host to the coordinator.
+
+
+@dataclass(frozen=True)
+class KeyOffered(Record):
     """The leader's public SSH key."""
 
     key: str
 
+    def __post_init__(self) -> None:
+        _check_key(self.key)
 
-class Ready(NamedTuple):
+
+@dataclass(frozen=True)
+class Ready(Record):
     """This host has its code, and its services are up."""
 
     hostname: str = ""
     host_key: str = ""
 
-
-class Member(NamedTuple):
-    address: str
-    ready: Ready
-
-
-class Start(NamedTuple):
-    """Every host is ready. Only the leader is given ``members``, to keep the traffic linear."""
-
-    members: Mapping[str, Member] = {}
+    def __post_init__(self) -> None:
+        if self.host_key:
+            _check_key(self.host_key)
 
 
-class Stop(NamedTuple):
+@dataclass(frozen=True)
+class StopRequested(Record):
     signal: int
 
+    def __post_init__(self) -> None:
+        _check_signal(self.signal)
 
-class Done(NamedTuple):
-    """This host runs no task any more. After a Stop, every host says so again."""
+
+@dataclass(frozen=True)
+class Saved(Record):
+    """The processes that handle the stop on this host, if any, have ended."""
+
+    processes: int
+
+
+@dataclass(frozen=True)
+class Done(Record):
+    """This host runs no task any more. After a stop, every host says so again."""
 
     stopping: bool
     #: After a stop the engine's word counts for nothing, so the hosts' ranks must add up.
@@ -45,72 +70,152 @@ class Done(NamedTuple):
     world_size: int = 0
 
 
-class Failed(NamedTuple):
+@dataclass(frozen=True)
+class Failed(Record):
     failure: Failure
 
 
-class Suspect(NamedTuple):
+@dataclass(frozen=True)
+class Suspected(Record):
     """A rank of the script's own launcher has raised. If the script now fails, this is why."""
 
-    #: None takes it back.
-    failure: Failure | None
+    failure: Failure
 
 
-class Saved(NamedTuple):
-    """The script's own ranks have dealt with a stop: here, or from the coordinator, everywhere."""
-
-    ranks: int
-
-
-class Verdict(NamedTuple):
-    outcome: Outcome
+@dataclass(frozen=True)
+class Retried(Record):
+    """A launcher has started a rank again, so what became of the earlier ranks is settled."""
 
 
-class Restart(NamedTuple):
+@dataclass(frozen=True)
+class Cleared(Record):
+    """The failed attempt has no process left on this host."""
+
+
+@dataclass(frozen=True)
+class Quiet(Record):
+    """This host's tasks have printed nothing for ``hang_timeout``, or have now printed again."""
+
+    quiet: bool
+
+
+@dataclass(frozen=True)
+class StacksRequested(Record):
+    pass
+
+
+@dataclass(frozen=True)
+class Stacks(Record):
+    places: Tuple[Place, ...]
+
+
+ToCoordinator = Union[
+    KeyOffered,
+    Ready,
+    StopRequested,
+    Saved,
+    Done,
+    Failed,
+    Suspected,
+    Retried,
+    Cleared,
+    Quiet,
+    StacksRequested,
+    Stacks,
+]
+
+# From the coordinator to every host.
+
+
+@dataclass(frozen=True)
+class LeaderKey(Record):
+    key: str
+
+    def __post_init__(self) -> None:
+        _check_key(self.key)
+
+
+@dataclass(frozen=True)
+class Member(Record):
+    host: str
+    #: Where it called from; empty for the leader.
+    address: str
+    ready: Ready
+
+
+@dataclass(frozen=True)
+class Start(Record):
+    """Every host is ready. Only the leader is given ``members``, to keep the traffic linear."""
+
+    members: Tuple[Member, ...] = ()
+
+
+@dataclass(frozen=True)
+class Stop(Record):
+    signal: int
+
+    def __post_init__(self) -> None:
+        _check_signal(self.signal)
+
+
+@dataclass(frozen=True)
+class AllSaved(Record):
+    processes: int
+
+
+@dataclass(frozen=True)
+class LeaderDone(Record):
+    """So its engine has ended, and will start no more ranks anywhere."""
+
+
+@dataclass(frozen=True)
+class Inspect(Record):
+    """Asks for every host's stacks."""
+
+
+@dataclass(frozen=True)
+class Note(Record):
+    """For every host's log."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Restart(Record):
     """In place of a verdict: every host ends its processes, and starts them again."""
 
     number: int
     cause: Failure
 
 
-class Cleared(NamedTuple):
-    """The failed attempt has no process left: on this host, or from the coordinator, on any."""
+@dataclass(frozen=True)
+class AllCleared(Record):
+    pass
 
 
-class Quiet(NamedTuple):
-    """This host's tasks have printed nothing for ``hang_timeout``, or have now printed again."""
+@dataclass(frozen=True)
+class Verdict(Record):
+    #: Success must be stated: a missing cause is not enough.
+    succeeded: bool
+    cause: Optional[Failure]
+    stopped: bool
 
-    quiet: bool
+    def __post_init__(self) -> None:
+        if self.succeeded != (self.cause is None):
+            raise ValueError("a verdict that contradicts itself")
 
-
-class Inspect(NamedTuple):
-    """Asks for every host's stacks."""
-
-
-class Stacks(NamedTuple):
-    places: tuple[Place, ...]
-
-
-class Note(NamedTuple):
-    """For every host's log."""
-
-    text: str
+    @property
+    def outcome(self) -> Outcome:
+        return Outcome(self.cause, self.stopped)
 
 
-Message = Union[
-    Offer,
-    Ready,
-    Start,
-    Stop,
-    Done,
-    Failed,
-    Suspect,
-    Saved,
-    Verdict,
-    Restart,
-    Cleared,
-    Quiet,
-    Inspect,
-    Stacks,
-    Note,
+ToHosts = Union[
+    LeaderKey, Start, Stop, AllSaved, LeaderDone, Inspect, Note, Restart, AllCleared, Verdict
 ]
+
+
+@dataclass(frozen=True)
+class LinkLost(Record):
+    """From this host's own end of the link: no verdict will come."""
+
+    failure: Failure

@@ -11,9 +11,8 @@ from trainlaunch.model.errors import LaunchError
 
 def addresses_of(host: str) -> list[str]:
     try:
-        # As bytes, the name needs no IDNA codec, which is slow to import.
-        found = socket.getaddrinfo(host.encode(), None, socket.AF_INET, socket.SOCK_STREAM)
-    except OSError:
+        found = socket.getaddrinfo(host, None, socket.AF_INET, socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
         return []
     return [str(entry[4][0]) for entry in found]
 
@@ -33,14 +32,14 @@ class Resolver:
         if hosts:
             # A timer, not the lookups' own limit: one lookup can block for a long time.
             self._timer = threading.Timer(timeout, self._over.set)
-            self._timer.daemon = True
+            self._timer.name, self._timer.daemon = "name-deadline", True
             self._timer.start()
-            threading.Thread(target=self._resolve, daemon=True).start()
+            threading.Thread(target=self._resolve, name="names", daemon=True).start()
         else:
             self._over.set()
 
     def waiting_for(self) -> str:
-        return f"the names {listed(self._unresolved)} to resolve"
+        return f"the names {listed(self._unresolved)} to resolve" if self._unresolved else ""
 
     def wait(self) -> None:
         self._over.wait()

@@ -7,9 +7,8 @@ import json
 import os
 import pwd
 import shlex
-import subprocess
 import sys
-from typing import Mapping
+from typing import Mapping, Sequence
 
 from trainlaunch.cluster import session
 from trainlaunch.cluster.messages import Member
@@ -34,44 +33,55 @@ class JobSsh:
         self._network = network
         self._variables = variables
         self._user = _current_user()
-        self._key = os.path.join(ssh.directory, "key")
+        self._shell = self._user.pw_shell or "/bin/sh"
+        self._key = self._path("key")
 
-    def create_key(self) -> str:
-        """Returns the public half."""
+    def key_command(self) -> Command:
         keygen = self._find("ssh-keygen", "openssh-client")
         # Without a comment, half of all keys need no padding, and paramiko cannot read those.
         argv = [keygen, "-q", "-t", "ecdsa", "-b", "256", "-N", "", "-C", "job", "-f", self._key]
-        done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=60)
-        if done.returncode:
-            raise LaunchError(f"ssh-keygen failed: {done.stderr.decode(errors='replace').strip()}")
+        return Command("making the job's SSH key", argv, cwd="/")
+
+    def public_key(self) -> str:
         with open(self._key + ".pub") as file:
             return " ".join(file.read().split()[:2])
 
-    def server(self, leader_key: str) -> Command:
+    def server_command(self) -> Command:
         sshd = self._find("sshd", "openssh-server", *_SSHD_FOLDERS)
-        shell = self._user.pw_shell or "/bin/sh"
-        if not _is_login_shell(shell):
+        if not _is_login_shell(self._shell):
             raise LaunchError(
                 f"sshd on port {self._ssh.port} would refuse the login: the shell of "
-                f"{self._user.pw_name} is {shell}. Add this line to the Dockerfile: "
+                f"{self._user.pw_name} is {self._shell}. Add this line to the Dockerfile: "
                 f"RUN usermod --shell /bin/sh {self._user.pw_name}"
             )
+        return Command(
+            f"sshd on port {self._ssh.port}",
+            (sshd, "-D", "-e", "-f", self._path("sshd_config")),
+            cwd="/",
+            ready_text="Server listening",
+            quiet=True,
+            hosts_ranks=bool(self._ssh.session),
+        )
+
+    def authorize(self, leader_key: str) -> None:
+        # With SHLVL set, bash does not take itself for a remote shell and run ~/.bashrc.
+        self._write("authorized_keys", f'restrict,pty,environment="SHLVL=2" {leader_key}')
+
+    def write_server(self, login_variables: Mapping[str, str]) -> None:
         if os.geteuid() == 0:
             # As root, sshd insists on this empty folder. If it is missing, sshd says so.
             with contextlib.suppress(OSError):
                 os.makedirs("/run/sshd", 0o755, exist_ok=True)
-        # With SHLVL set, bash does not take itself for a remote shell and run ~/.bashrc.
-        keys = self._write("authorized_keys", f'restrict,pty,environment="SHLVL=2" {leader_key}')
         sftp = find_program("sftp-server", self._variables, *_SFTP_FOLDERS)
-        config = self._write(
+        self._write(
             "sshd_config",
             f"Port {self._ssh.port}",
             "AddressFamily inet",
             *([f"ListenAddress {listen}"] if (listen := self._network.listen_address) else []),
             f"HostKey {self._key}",
             *([f"Subsystem sftp {sftp}"] if sftp and self._ssh.session else []),
-            f"AuthorizedKeysFile {keys}",
-            f"ForceCommand exec /bin/sh {self._write_session(shell)}",
+            f"AuthorizedKeysFile {self._path('authorized_keys')}",
+            f"ForceCommand exec /bin/sh {self._write_session(login_variables)}",
             f"KexAlgorithms {_KEY_EXCHANGE}",
             "AuthenticationMethods publickey",
             "PasswordAuthentication no",
@@ -90,23 +100,17 @@ class JobSsh:
             "TCPKeepAlive no",
             *(["UsePAM yes"] if _is_locked(self._user.pw_name) else []),
         )
-        return Command(
-            f"sshd on port {self._ssh.port}",
-            (sshd, "-D", "-e", "-f", config),
-            cwd="/",
-            ready_text="Server listening",
-            quiet=True,
-        )
 
     def write_client(
-        self, members: Mapping[str, Member], ports: Mapping[str, int], connect_timeout: float
+        self, members: Sequence[Member], ports: Mapping[str, int], connect_timeout: float
     ) -> None:
         """Makes the program ``ssh`` that mpirun or the script calls."""
         if self._ssh.hostname_remedy and (clash := _hostname_clash(members)):
             raise LaunchError(f"{clash}, so MPI would confuse them. {self._ssh.hostname_remedy}")
-        known = self._write("known_hosts", *(f"{h} {m.ready.host_key}" for h, m in members.items()))
+        known = self._write("known_hosts", *(f"{m.host} {m.ready.host_key}" for m in members))
         targets, entries = {}, []
-        for host, member in members.items():
+        for member in members:
+            host = member.host
             # The addresses come from the link, so a lagging DNS cannot fail the login.
             address = member.address or _OWN_ADDRESS
             # Launchers also log in by address.
@@ -134,7 +138,7 @@ class JobSsh:
         )
         ssh = shlex.join([self._find("ssh", "openssh-client"), "-F", config])
         if self._ssh.session:
-            os.mkdir(os.path.join(self._ssh.directory, "bin"))
+            os.mkdir(self._path("bin"))
             self._write("bin/ssh", "#!/bin/sh", f'exec {ssh} "$@"')
             if scp := find_program("scp", self._variables):
                 self._write("bin/scp", "#!/bin/sh", f'exec {shlex.join([scp, "-F", config])} "$@"')
@@ -151,15 +155,18 @@ class JobSsh:
             "exit $status",
         )
 
-    def _write_session(self, shell: str) -> str:
+    def _write_session(self, variables: Mapping[str, str]) -> str:
         if script := self._ssh.session:
-            lines = session.for_the_script(self._variables, script.cwd or "/", shell)
+            lines = session.for_the_script(variables, script.cwd or "/", self._shell)
         else:
-            lines = session.for_daemons(self._variables)
+            lines = session.for_daemons(variables)
         return self._write("session", *lines)
 
+    def _path(self, name: str) -> str:
+        return os.path.join(self._ssh.directory, name)
+
     def _write(self, name: str, *lines: str) -> str:
-        path = os.path.join(self._ssh.directory, name)
+        path = self._path(name)
         with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o700), "wb") as file:
             file.write(os.fsencode("".join(f"{line}\n" for line in lines)))
         return path
@@ -208,9 +215,10 @@ def _is_locked(user: str) -> bool:
         return False
 
 
-def _hostname_clash(members: Mapping[str, Member]) -> str | None:
-    owners = {host: host for host in members}
-    for host, member in members.items():
+def _hostname_clash(members: Sequence[Member]) -> str | None:
+    owners = {member.host: member.host for member in members}
+    for member in members:
+        host = member.host
         # Open MPI compares names without their domains.
         hostname = member.ready.hostname.partition(".")[0]
         other = owners.setdefault(hostname, host)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Sequence
 
-from trainlaunch.cluster.messages import Failed, Inspect, Message, Note, Quiet, Stacks
+from trainlaunch.cluster.messages import Inspect, Note, Quiet, Stacks, StacksRequested, ToHosts
 from trainlaunch.diagnosis.places import summarise
 from trainlaunch.model.outcome import Failure
 
@@ -19,18 +19,20 @@ class Watchdog:
         self._answers: dict[str, Stacks] = {}
         self._deadline: float | None = None
 
-    def receive(self, host: str, message: Quiet | Inspect | Stacks, now: float) -> list[Message]:
+    def receive(
+        self, host: str, message: Quiet | StacksRequested | Stacks, now: float
+    ) -> list[ToHosts]:
         if isinstance(message, Stacks):
             self._answers[host] = message
             return []
         if isinstance(message, Quiet):
             (self._quiet.add if message.quiet else self._quiet.discard)(host)
-        if self._deadline is None and (isinstance(message, Inspect) or self._all_quiet):
+        if self._deadline is None and (isinstance(message, StacksRequested) or self._all_quiet):
             self._answers, self._deadline = {}, now + ANSWER_SECONDS
             return [Inspect()]
         return []
 
-    def tick(self, now: float) -> Failed | Note | None:
+    def tick(self, now: float) -> Failure | Note | None:
         """Hosts say whether they are still quiet before they answer, so no late line is missed."""
         if self._deadline is None or (
             now < self._deadline and len(self._answers) < len(self._hosts)
@@ -44,7 +46,7 @@ class Watchdog:
         if not self._all_quiet:
             return Note(f"Stacks: {sentence}")
         summary = f"no output for {self._hang_timeout:g} s (hang_timeout): {sentence}"
-        return Failed(Failure(self._hosts[0], summary, details))
+        return Failure(self._hosts[0], summary, details)
 
     @property
     def _all_quiet(self) -> bool:

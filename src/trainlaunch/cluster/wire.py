@@ -2,36 +2,15 @@
 
 from __future__ import annotations
 
+import hmac
 import json
-import re
 from typing import Any, Dict, Iterator
 
-from trainlaunch.cluster.messages import (
-    Cleared,
-    Done,
-    Failed,
-    Inspect,
-    Message,
-    Note,
-    Offer,
-    Quiet,
-    Ready,
-    Restart,
-    Saved,
-    Stacks,
-    Start,
-    Stop,
-    Suspect,
-    Verdict,
-)
-from trainlaunch.diagnosis.places import Place
-from trainlaunch.model.outcome import REASON_LIMIT, Failure, Outcome
+from trainlaunch.cluster.messages import Stacks, ToCoordinator, ToHosts
+from trainlaunch.model import serial
 
-VERSION = 1
+VERSION = 2
 LONGEST_LINE = 1 << 16
-
-# One line with no options: this text goes into authorized_keys and known_hosts.
-_PUBLIC_KEY = r"ecdsa-sha2-nistp256 [A-Za-z0-9+/]{1,1000}={0,2}"
 
 Frame = Dict[str, Any]
 
@@ -75,8 +54,6 @@ class Codec:
         # A leader that does not share our secret can refuse us only in the clear.
         unsigned = self._keys is not None and not self._received and line.startswith(b"{")
         if self._keys and not unsigned:
-            import hmac
-
             signature, _, line = line.partition(b" ")
             expected = _sign(self._keys[1], b"%d %s" % (self._received, line))
             if not hmac.compare_digest(signature, expected):
@@ -93,98 +70,30 @@ class Codec:
         return dict(frame)
 
 
-WRONG_SECRET = "the secrets differ; set the same SAGEMAKER_LAUNCHER_SECRET on every host"
+WRONG_SECRET = "the secrets differ; set the same secret on every host"
 
 
 def _sign(key: bytes, data: bytes) -> bytes:
-    # Loading OpenSSL costs time and memory that jobs without a secret need not pay.
-    import hmac
-
     return hmac.new(key, data, "sha256").hexdigest().encode()
 
 
-def field(frame: object, name: str, kind: type, *, optional: bool = False) -> Any:
+def field(frame: object, name: str, kind: type) -> Any:
     value = frame.get(name) if isinstance(frame, dict) else None
-    if type(value) is not kind and not (optional and value is None):
+    if type(value) is not kind:
         raise WireError(f"it sent a message with no valid {name}")
     return value
 
 
-def to_frame(message: Message) -> Frame:
-    frame: Frame = {"type": type(message).__name__.lower()}
-    if isinstance(message, (Failed, Suspect)):
-        frame["failure"] = message.failure and _failure_to_frame(message.failure)
-    elif isinstance(message, Verdict):
-        cause = message.outcome.cause
-        frame.update(succeeded=cause is None, stopped=message.outcome.stopped)
-        frame["failure"] = cause and _failure_to_frame(cause)
-    elif isinstance(message, Restart):
-        frame.update(number=message.number, failure=_failure_to_frame(message.cause))
-    elif isinstance(message, Stacks):
-        frame["places"] = [place._asdict() for place in message.places]
-        while len(json.dumps(frame)) > LONGEST_LINE - 1000:
-            del frame["places"][-1]
-    elif not isinstance(message, Start):
-        frame.update(message._asdict())
+def to_frame(message: ToCoordinator | ToHosts) -> Frame:
+    frame: Frame = serial.to_json(message)
+    while isinstance(message, Stacks) and len(json.dumps(frame)) > LONGEST_LINE - 1000:
+        del frame["places"][-1]
     return frame
 
 
-def from_frame(frame: Frame) -> Message:
-    kind = frame.get("type")
-    if kind == "offer":
-        return Offer(_public_key(field(frame, "key", str)))
-    if kind == "ready":
-        key = field(frame, "host_key", str)
-        return Ready(field(frame, "hostname", str), key and _public_key(key))
-    for bare in (Start, Cleared, Inspect):
-        if kind == bare.__name__.lower():
-            return bare()
-    if kind == "restart":
-        return Restart(field(frame, "number", int), _failure_from_frame(frame))
-    if kind == "quiet":
-        return Quiet(field(frame, "quiet", bool))
-    if kind == "stacks":
-        return Stacks(tuple(map(_place_from_frame, field(frame, "places", list))))
-    if kind == "note":
-        return Note(field(frame, "text", str))
-    if kind == "stop" and field(frame, "signal", int) in (2, 9, 15):
-        return Stop(frame["signal"])
-    if kind == "done":
-        counts = (field(frame, name, int) for name in ("ranks", "world_size"))
-        return Done(field(frame, "stopping", bool), *counts)
-    if kind == "failed":
-        return Failed(_failure_from_frame(frame))
-    if kind == "suspect":
-        return Suspect(None if frame.get("failure") is None else _failure_from_frame(frame))
-    if kind == "saved":
-        return Saved(field(frame, "ranks", int))
-    if kind == "verdict":
-        # Success must be stated: a missing cause is not enough.
-        cause = None if field(frame, "succeeded", bool) else _failure_from_frame(frame)
-        return Verdict(Outcome(cause, field(frame, "stopped", bool)))
-    raise WireError("it sent an unknown message")
-
-
-def _public_key(text: str) -> str:
-    if not re.fullmatch(_PUBLIC_KEY, text):
-        raise WireError("it sent a malformed SSH key")
-    return text
-
-
-def _place_from_frame(found: object) -> Place:
-    texts = (field(found, name, str) for name in Place._fields[2:])
-    return Place(field(found, "rank", int, optional=True), field(found, "digest", int), *texts)
-
-
-def _failure_to_frame(failure: Failure) -> Frame:
-    cut = {"summary": failure.summary[:REASON_LIMIT], "details": failure.details[:REASON_LIMIT]}
-    return {**vars(failure), **cut}
-
-
-def _failure_from_frame(frame: Frame) -> Failure:
-    found = field(frame, "failure", dict)
-    return Failure(
-        **{name: field(found, name, str) for name in ("host", "summary", "details", "phase")},
-        **{name: field(found, name, int) for name in ("exit_code", "doubt")},
-        rank=field(found, "rank", int, optional=True),
-    )
+def from_frame(direction: Any, frame: Frame) -> Any:
+    """``direction`` is ToCoordinator or ToHosts."""
+    try:
+        return serial.from_json(direction, frame)
+    except ValueError as error:
+        raise WireError(f"it sent a message that is not valid: {error}") from None

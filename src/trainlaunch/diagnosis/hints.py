@@ -3,10 +3,20 @@
 from __future__ import annotations
 
 import re
-from typing import NamedTuple
+from dataclasses import dataclass
+
+from trainlaunch.model.errors import setting_key
 
 
-class Hint(NamedTuple):
+@dataclass(frozen=True)
+class Situation:
+    """What a hint may need to know about the job."""
+
+    gpus: int = 0
+
+
+@dataclass(frozen=True)
+class Hint:
     pattern: str
     remedy: str
     only_without_gpus: bool = False
@@ -29,7 +39,7 @@ HINTS = (
     ),
     Hint(
         r"Disallowed task type",
-        "ParameterServerStrategy needs a chief: set sagemaker_launcher_tf_layout to chief.",
+        f"ParameterServerStrategy needs a chief: set {setting_key('tf_layout')} to chief.",
     ),
     Hint(
         r"KeyError: 'SM_CHANNEL_",
@@ -42,8 +52,8 @@ HINTS = (
 )
 
 
-def hint_for(text: str, gpus: int) -> str | None:
+def hint_for(text: str, situation: Situation) -> str | None:
     for hint in HINTS:
-        if not (hint.only_without_gpus and gpus) and re.search(hint.pattern, text):
+        if not (hint.only_without_gpus and situation.gpus) and re.search(hint.pattern, text):
             return hint.remedy
     return None

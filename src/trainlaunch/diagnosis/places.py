@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Mapping, NamedTuple, Sequence
+from dataclasses import dataclass
+from typing import Mapping, Optional, Sequence
+
+from trainlaunch.model.record import Record
 
 _GROUPS = 6
 
 
-class Place(NamedTuple):
+@dataclass(frozen=True)
+class Place(Record):
     """The innermost frame of a rank's own code."""
 
-    rank: int | None
+    rank: Optional[int]
     #: The same for equal stacks.
     digest: int
     function: str
@@ -35,10 +39,10 @@ def summarise(places: Mapping[str, Sequence[Place]]) -> tuple[str, str]:
         place, names = group[0][1], [_name(*member) for member in group]
         who = f"{len(group)} {'processes' if place.rank is None else 'ranks'}"
         # A crowd is waiting in some call. A loner is best found by its own function.
-        by_callee = place.callee and (group[1:] or place.function == "<module>")
+        by_callee = place.callee and (len(group) > 1 or place.function == "<module>")
         where = place.callee if by_callee else place.function
-        clauses.append(f"{who if group[1:] else names[0]} in {where} ({place.location})")
-        listed = ", ".join(names[:4]) + ", ..." * bool(names[4:])
+        clauses.append(f"{who if len(group) > 1 else names[0]} in {where} ({place.location})")
+        listed = ", ".join(names[:4]) + (", ..." if len(names) > 4 else "")
         details.append(f"  {listed}: {place.source or place.location}")
     if len(groups) > _GROUPS:
         clauses.append(f"others in {len(groups) - _GROUPS} more places")

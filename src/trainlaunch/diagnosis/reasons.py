@@ -3,158 +3,188 @@
 from __future__ import annotations
 
 import itertools
+import linecache
 import os
 import re
 import signal
-from typing import Callable, NamedTuple, Sequence
+from dataclasses import dataclass
+from typing import Callable, Sequence
 
-from trainlaunch.diagnosis.hints import hint_for
+from trainlaunch.diagnosis import culprit, tracebacks
+from trainlaunch.diagnosis.hints import Situation, hint_for
+from trainlaunch.diagnosis.statuses import exit_code, in_words, signal_name
+from trainlaunch.diagnosis.tracebacks import Error, Frame, Raised
 from trainlaunch.model import outcome
 from trainlaunch.model.outcome import REASON_LIMIT, Failure
-from trainlaunch.system.relay import TRACEBACK
+from trainlaunch.model.record import Record
+
+Mask = Callable[[str], str]
 
 _SUMMARY_LIMIT = 500
 _LINE_LIMIT = 300
 # Open MPI explains itself between two rulers, and begins with what matters.
 _NOTICE = r"(?s)-{70,}\n(.+?)\n-{70,}\n"
-
-# What communication libraries say when it is a peer that has died.
-_ECHO = (
-    r"(?i)connection (closed|reset|refused|aborted|was (likely )?closed)|ConnectionResetError"
-    r"|broken ?pipe|socket closed|reset by peer|remote process exited|ncclRemoteError"
-    r"|NCCL communicator was aborted|HorovodInternalError|Horovod has been shut down"
-    r"|DistNetworkError|UnavailableError|Collective ops is aborted|MPI_ERR_(PROC|OTHER|INTERN)"
-    r"|Other MPI error|Fatal error in (internal_|P?MPI_)|gloo/transport|Failed to recv, got 0"
-    r"|(task|tasks) (is|are) unhealthy|coordination service"
+# tqdm's, Keras's and rich's.
+_PROGRESS_BAR = (
+    r"^.*(\d+%\|.*\|.*?\]|\[\d+:\d+[<,].*?(it/s|s/it|B/s).*?\]|\[[=>.]{10,}\].*|[━█]{5,}.*)"
 )
+_CRASHES = (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
 
 
-class Raised(NamedTuple):
-    """An uncaught exception. A plain ``sys.exit(n)`` has no summary."""
-
-    status: int
-    summary: str
-    frames: Sequence[tuple[str, int, str]]
-    #: False if it may have been handled, by a shell or by the script.
-    final: bool = True
-
-
-class Evidence(NamedTuple):
+@dataclass(frozen=True)
+class Evidence(Record):
     name: str
-    #: As Popen gives it: negative for a signal.
+    #: Negative for a signal.
     status: int
     rank: int | None = None
     phase: str = "run"
     #: Its working directory, from which a traceback's paths may be relative.
     directory: str = ""
-    raised: Raised | None = None
+    #: What the Pythons in its tree have reported, and the time now.
+    raised: Sequence[Raised] = ()
+    now: float = 0
     stdout: str = ""
     stderr: str = ""
+    #: The output from the last traceback or crash dump on, however much has followed.
     last_traceback: str = ""
+    last_crash: str = ""
     #: What the script wrote to the failure file.
     own_reason: str = ""
     out_of_memory: bool = False
     stop_signal: int | None = None
-    #: Put the name first, because this is not the user's script.
-    named: bool = False
+    #: False for a step, an engine or a service, whose name then comes first.
+    is_script: bool = True
     has_peers: bool = False
     #: Replaces what the status would say.
     verdict: str = ""
     doubt: int = outcome.CERTAIN
 
 
-def signal_name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"signal {number}"
+@dataclass(frozen=True)
+class _Cause:
+    summary: str
+    #: Lines that stay whatever else is cut.
+    essentials: Sequence[str] = ()
+    #: Of these, the last matter most.
+    details: Sequence[str] = ()
+    #: One of the details that stays too.
+    pinned: str = ""
+    rank: int | None = None
+    #: An exception that the watcher reported, which speaks for itself.
+    is_reported: bool = False
+    status: int | None = None
 
 
-def exit_code(status: int) -> int:
-    return 128 - status if status < 0 else status
-
-
-def explain(host: str, evidence: Evidence, mask: Callable[[str], str], gpus: int = 0) -> Failure:
+def explain(
+    host: str, evidence: Evidence, mask: Mask, situation: Situation | None = None
+) -> Failure:
     # Masking comes before any cutting, which could leave half a secret unrecognised.
     lines = _lines(mask(evidence.stderr if evidence.stderr.strip() else evidence.stdout))
-    summary, details = _cause(evidence, lines, mask)
-    # An exception speaks for itself; old warnings must not attract a hint or a doubt.
-    telling = (
-        summary if evidence.raised and evidence.raised.frames else summary + "\n".join(lines[-12:])
-    )
+    cause = _cause(evidence, lines, mask)
+    summary, details = cause.summary, list(cause.details)
+    # Old warnings must not attract a hint or a doubt.
+    telling = summary if cause.is_reported else "\n".join([summary, *lines[-12:]])
     if evidence.own_reason:
         summary, details = mask(evidence.own_reason).strip(), [*details, _cut(summary, _LINE_LIMIT)]
     summary = _cut(summary, REASON_LIMIT if evidence.own_reason else _SUMMARY_LIMIT)
-    hint = hint_for(telling, gpus)
-    head = [f"Hint: {hint}"] if hint else []
-    room = REASON_LIMIT - len(f"{host} rank {evidence.rank}: {summary}\n" + "\n".join(head))
-    body = "\n".join(head + _last_that_fit(details, room))
-    return Failure(
-        host,
-        summary,
-        body,
-        evidence.rank,
-        exit_code(evidence.status),
-        evidence.phase,
-        _doubt(evidence, telling),
+    hint = hint_for("\n".join([telling, *cause.essentials]), situation or Situation())
+    head = [*(_cut(line, 200) for line in cause.essentials), *([f"Hint: {hint}"] if hint else [])]
+    rank = evidence.rank if cause.rank is None else cause.rank
+    room = REASON_LIMIT - len("\n".join([f"{host} rank {rank}: {summary}", *head]))
+    body = "\n".join(head + _last_that_fit(details, cause.pinned, room))
+    doubt = _doubt(evidence, cause, telling)
+    return Failure(host, summary, body, rank, exit_code(evidence.status), evidence.phase, doubt)
+
+
+def _cause(evidence: Evidence, lines: list[str], mask: Mask) -> _Cause:
+    ending = f"{evidence.name} {evidence.verdict or _how_it_ended(evidence)}"
+    if evidence.verdict or evidence.out_of_memory:
+        return _Cause(ending, details=lines)
+    if evidence.phase != "run":
+        summary = f"{evidence.name} failed: {_pick_error_line(lines) or ending}"
+        return _Cause(summary, details=lines if len(lines) > 1 else [])
+    if not evidence.is_script and (notices := re.findall(_NOTICE, evidence.stderr)):
+        return _Cause(f"{ending}: {' '.join(mask(notices[-1]).split())}")
+    reported = culprit.find_culprit(evidence.raised, exit_code(evidence.status), evidence.now)
+    killed = reported and culprit.killed_rank(reported)
+    if killed:
+        crash = _crash(f"a rank {in_words(killed[1])}", evidence, [], mask)
+        return _Cause(crash.summary, (), crash.details, crash.pinned, killed[0], True, killed[1])
+    if reported and reported.chain:
+        return _exception(reported, evidence, lines, mask)
+    if printed := _traceback_that_ended_it(evidence, mask):
+        return _exception(Raised(evidence.status, printed, is_root=False), evidence, lines, mask)
+    return _crash(ending, evidence, lines, mask)
+
+
+def _exception(raised: Raised, evidence: Evidence, lines: list[str], mask: Mask) -> _Cause:
+    # A `finally` that talks to the peers can fail too, and hide the real error.
+    chain = list(itertools.dropwhile(lambda error: culprit.is_echo(error.text), raised.chain))
+    error, *causes = chain or raised.chain
+    summary = _message(error, mask)
+    essentials = []
+    if causes and causes[-1].text != error.text:
+        essentials.append(f"Caused by {_message(causes[-1], mask).splitlines()[0]}")
+        essentials += _frame_lines(_users_frames(causes[-1].frames)[-1:], evidence, mask)
+    frames = max((e.frames for e in (error, *causes) if e.text == error.text), key=len)
+    details = _frame_lines(frames, evidence, mask)
+    if not raised.is_root and raised.rank is None and not any(r.is_root for r in evidence.raised):
+        # That it ended the shell is a guess, so show what came after it too.
+        later = itertools.takewhile(lambda line: line[:50] not in summary, reversed(lines[-3:]))
+        details += reversed(list(later))
+    return _Cause(
+        summary if evidence.is_script else f"{evidence.name} failed: {summary}",
+        essentials,
+        details or lines,
+        "".join(_frame_lines(_users_frames(frames)[-1:], evidence, mask)),
+        raised.rank,
+        is_reported=raised in evidence.raised and bool(frames),
     )
 
 
-def _cause(
-    evidence: Evidence, lines: list[str], mask: Callable[[str], str]
-) -> tuple[str, list[str]]:
-    """The summary, and lines of detail of which the last matter most."""
-    ending = f"{evidence.name} {evidence.verdict or _how_it_ended(evidence)}"
-    if evidence.verdict or evidence.out_of_memory:
-        return ending, lines
-    if evidence.phase != "run":
-        return f"{evidence.name} failed: {_pick_error_line(lines) or ending}", lines[:-1] and lines
-    notices = re.findall(_NOTICE, evidence.stderr) if evidence.named else None
-    if notices:
-        return f"{ending}: {' '.join(mask(notices[-1]).split())}", []
-    reported = evidence.raised and evidence.raised.summary
-    raised = evidence.raised if reported else _traceback_that_ended_it(evidence, mask)
-    if not raised:
-        return ending, lines
+def _crash(ending: str, evidence: Evidence, lines: list[str], mask: Mask) -> _Cause:
+    frames = tracebacks.parse_crash(evidence.last_crash)
+    if not frames or (exit_code(evidence.status) < 128 and lines):
+        return _Cause(ending, details=lines)
+    place = (_users_frames(frames) or frames)[-1]
+    # A library that aborts says why just before.
+    said = list(itertools.takewhile(lambda line: "Fatal Python error" not in line, lines))[-3:]
+    return _Cause(
+        f"{ending} in {place.function} ({os.path.basename(place.path)}:{place.line})",
+        details=[*_frame_lines(frames, evidence, mask), *(said if "ABRT" in ending else [])],
+        pinned=_frame_lines([place], evidence, mask)[0],
+    )
+
+
+def _message(error: Error, mask: Mask) -> str:
     # TensorFlow puts a whole stack into its messages, ahead of what went wrong.
-    said = _lines(mask(raised.summary))
-    summary = "\n".join(line for line in said if not re.match(r' +File ".*", line \d', line))
-    frames = [mask(_format_frame(evidence.directory, *frame)) for frame in raised.frames]
-    if evidence.named:
-        summary = f"{evidence.name} failed: {summary}"
-    if raised.final:
-        return summary, frames or lines
-    # That it ended the script is a guess, so show what came after it too.
-    later = itertools.takewhile(lambda line: line[:50] not in summary, reversed(lines[-3:]))
-    return summary, frames + [*later][::-1]
+    said = _lines(mask(error.text)) or [mask(error.text)]
+    return "\n".join(line for line in said if not re.match(r' +File ".*", line \d| +[~^]+$', line))
 
 
 def _how_it_ended(evidence: Evidence) -> str:
-    code = exit_code(evidence.status)
     if evidence.out_of_memory:
         return (
             "ran out of memory: the kernel killed it (SIGKILL). Use more memory or smaller batches"
         )
-    if evidence.stop_signal and code == 128 + evidence.stop_signal:
+    if evidence.stop_signal and exit_code(evidence.status) == 128 + evidence.stop_signal:
         return f"was stopped by {signal_name(evidence.stop_signal)} before it finished"
-    if evidence.status < 0:
-        return f"was killed by {signal_name(-evidence.status)}"
-    # A shell reports its child's death by a signal this way.
-    suffix = f" ({signal_name(code - 128)})" if 128 < code < 128 + 32 else ""
-    return f"exited with status {code}{suffix}"
+    return in_words(evidence.status)
 
 
-def _doubt(evidence: Evidence, telling: str) -> int:
-    death = exit_code(evidence.status) - 128
+def _doubt(evidence: Evidence, cause: _Cause, telling: str) -> int:
+    death = exit_code(cause.status or evidence.status) - 128
     if not evidence.has_peers or "called MPI_Abort" in telling:
         return outcome.CERTAIN
     if evidence.doubt:
         return evidence.doubt
-    if death in (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE):
+    if death in _CRASHES:
         return outcome.CERTAIN
-    if death == signal.SIGPIPE or re.search(_ECHO, telling):
+    if death == signal.SIGPIPE or culprit.is_echo(telling):
         return outcome.VICTIM
-    if (evidence.raised or evidence.named) and death != evidence.stop_signal:
+    if cause.status or culprit.is_about_a_child(cause.summary) or death == evidence.stop_signal:
+        return outcome.CIRCUMSTANCE
+    if cause.is_reported or not evidence.is_script or any(r.is_root for r in evidence.raised):
         return outcome.CERTAIN
     # Libraries also exit or abort without a word when they lose a peer.
     return outcome.CIRCUMSTANCE
@@ -173,47 +203,49 @@ def _pick_error_line(lines: list[str]) -> str:
     return next((e for e in errors if "Ignored the following" not in e), lines[-1] if lines else "")
 
 
-def _traceback_that_ended_it(evidence: Evidence, mask: Callable[[str], str]) -> Raised | None:
+def _traceback_that_ended_it(evidence: Evidence, mask: Mask) -> list[Error]:
     """For Pythons that the watcher cannot reach, and scripts that print one and exit."""
-    if not evidence.last_traceback or evidence.status < 0:
-        return None
-    frames = []
-    lines = mask(evidence.last_traceback).splitlines()[1:]
-    for index, line in enumerate(lines):
-        if frame := re.search(r'File "(.+)", line (\d+)(?:, in (.+))?', line):
-            frames.append((frame[1], int(frame[2]), frame[3] or "?"))
-        elif line and not line[0].isspace():
-            at_the_end = TRACEBACK.decode() in evidence.stderr and not any(lines[index + 1 :])
-            # Python exits 1 after an uncaught exception, which a watched one would have reported.
-            plausible = evidence.status == 1 and evidence.raised is None
-            return Raised(evidence.status, line, frames, False) if at_the_end or plausible else None
-    return None
+    chain = tracebacks.parse_printed(mask(evidence.last_traceback))
+    if not chain or evidence.status < 0:
+        return []
+    # A message's further lines cannot be told from later output.
+    chain[0] = chain[0].replace(text=chain[0].text.splitlines()[0])
+    is_last = mask(evidence.stderr.strip() or evidence.stdout).rstrip().endswith(chain[0].text)
+    # Python exits 1 after an uncaught exception, which a watched one would have reported.
+    return chain if is_last or (evidence.status == 1 and not evidence.raised) else []
 
 
-def _format_frame(directory: str, path: str, line: int, function: str) -> str:
-    import linecache
+def _users_frames(frames: Sequence[Frame]) -> list[Frame]:
+    return [frame for frame in frames if tracebacks.is_users(frame.path)]
 
-    file = os.path.join(directory, path)
-    source = linecache.getline(file, line).strip() if os.path.isfile(file) else ""
-    short = path.rpartition("-packages/")[2]
-    return _cut(f"  {short}:{line} in {function}" + (f": {source}" if source else ""), 2000)
+
+def _frame_lines(frames: Sequence[Frame], evidence: Evidence, mask: Mask) -> list[str]:
+    lines = []
+    for frame in frames:
+        file = os.path.join(evidence.directory, frame.path)
+        source = linecache.getline(file, frame.line).strip() if os.path.isfile(file) else ""
+        place = f"  {frame.path.rpartition('-packages/')[2]}:{frame.line} in {frame.function}"
+        lines.append(mask(f"{place}: {source[:2000]}" if source else place))
+    return lines
 
 
 def _lines(text: str) -> list[str]:
-    plain = re.sub(r"\x1b\[[0-9;]*[A-Za-z]|\0", "", text)
+    plain = re.sub(r"\x1b\[[0-9;]*[A-Za-z]|[\0\b]", "", text)
+    lines = (re.sub(_PROGRESS_BAR, "", line[:2000]).rstrip() for line in plain.splitlines())
     # Rulers, such as Open MPI draws, would take a tenth of the room each.
-    return [line.rstrip() for line in plain.splitlines() if line.strip(" \t-=*")]
+    return [line for line in lines if line.strip(" \t-=*")]
 
 
-def _last_that_fit(lines: list[str], room: int) -> list[str]:
+def _last_that_fit(lines: Sequence[str], pinned: str, room: int) -> list[str]:
+    """The last lines, after the pinned one if that is not among them."""
+    lines, pinned = [_cut(line, _LINE_LIMIT) for line in lines], _cut(pinned, _LINE_LIMIT)
     kept: list[str] = []
-    for line in reversed(lines):
-        line = _cut(line, _LINE_LIMIT)
-        room -= len(line) + 1
-        if room < 0:
+    for start in reversed(range(len(lines))):
+        more = lines[start:] if not pinned or pinned in lines[start:] else [pinned, *lines[start:]]
+        if sum(len(line) + 1 for line in more) > room:
             break
-        kept.insert(0, line)
-    return kept
+        kept = more
+    return kept or ([pinned] if pinned else [])
 
 
 def _cut(text: str, limit: int) -> str:

@@ -1,1 +1,1 @@
-"""Runs any Plan on this host: processes, their output, their signals and why they failed."""
+"""Runs any Plan on this host: the policy decides, and the loop around it does the I/O."""

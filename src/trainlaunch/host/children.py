@@ -1,193 +1,143 @@
-"""This host's children: starts them, and carries out the decisions about them."""
+"""One attempt's processes: starts them, gathers the evidence on them, and ends them all."""
 
 from __future__ import annotations
 
-import logging
 import os
-from typing import TYPE_CHECKING, Any, Callable, Mapping, NamedTuple
+import signal
+import time
+from typing import Callable, Iterable
 
-from trainlaunch.cluster.messages import Done, Failed, Message, Stop
-from trainlaunch.diagnosis.reasons import exit_code, explain, signal_name
-from trainlaunch.host import policy, ranks
-from trainlaunch.host.child import Child
-from trainlaunch.host.control_socket import Call
-from trainlaunch.host.policy import Charge, Decisions, Role
-from trainlaunch.host.tracked import Tracked
-from trainlaunch.host.variables import Overflow
+from trainlaunch.diagnosis.hints import Situation
+from trainlaunch.diagnosis.reasons import Evidence, explain
+from trainlaunch.diagnosis.statuses import exit_code
+from trainlaunch.host.child import ChildProcess
+from trainlaunch.host.control_socket import ControlSocket
+from trainlaunch.host.policy.actions import Explain, Fault, Role, Spawn
+from trainlaunch.host.policy.events import Exited, ServiceReady
+from trainlaunch.host.ranks import rank_command
+from trainlaunch.host.survey import Surveyor
+from trainlaunch.host.variables import Variables
+from trainlaunch.model import outcome
 from trainlaunch.model.environment import Environment
+from trainlaunch.model.errors import LaunchError
 from trainlaunch.model.outcome import Failure
-from trainlaunch.model.plan import Command, Plan
-
-log = logging.getLogger("trainlaunch")
-
-if TYPE_CHECKING:
-    from trainlaunch.host.guests import Guests
+from trainlaunch.model.plan import Plan
+from trainlaunch.system import processes
+from trainlaunch.system.memory import oom_kills
+from trainlaunch.system.relay import Relay, finish_relays
 
 
-class Exited(NamedTuple):
-    child: int
-    status: int
-
-
-class Crew:
-    """A child's key is its place in ``children``."""
-
+class Children:
     def __init__(
         self,
         env: Environment,
-        variables: Mapping[str, str],
-        *,
-        tied: bool,
+        variables: Variables,
         mask: Callable[[str], str],
-        send: Callable[[Message], None],
-        post: Callable[[Exited], None],
-        on_output: Callable[[], None],
+        post: Callable[[object], None],
     ) -> None:
         self.plan = Plan()
-        self.children: list[Tracked] = []
-        self.decisions = Decisions()
-        self.overflow = Overflow()
-        self.guests: Guests | None = None
-        #: The script's stop, held back until its own launcher's ranks have saved.
-        self.spared: policy.Signal | None = None
-        self._env, self._variables, self._tied = env, variables, tied
-        self._mask, self._send, self._post, self._on_output = mask, send, post, on_output
-        self._early_calls: list[Call] | None = []
-        self._restarted: Failure | None = None
+        self.variables = variables
+        self.processes: dict[int, ChildProcess] = {}
+        self.control = ControlSocket(variables.address, post)
+        self.surveyor = Surveyor(env.current_host, variables.address, self.processes, self.control)
+        self._env, self._mask, self._post = env, mask, post
 
-    @property
-    def has_peers(self) -> bool:
-        return self._tied or bool(self.plan.ranks or self.plan.services or self.plan.tasks[1:])
+    def spawn(self, order: Spawn) -> int:
+        command, descriptors, cpus = order.command, [], []
+        if order.proxy is not None:
+            proxy = self.control.callers.get(order.proxy)
+            if not (proxy and proxy.request and self.plan.ranks):
+                raise LaunchError(f"The engine gave rank {command.rank} up before it had started.")
+            descriptors, proxy.descriptors, cpus = proxy.descriptors, [], proxy.request.cpus
+            command = rank_command(
+                self.plan.ranks, self.variables.inherited, proxy.request.variables, descriptors
+            ).replace(rank=command.rank)
 
-    @property
-    def script_is_running(self) -> bool:
-        return bool(self.decisions.running(Role.TASK, Role.RANK))
+        def on_exit(status: int) -> None:
+            self.control.catch_up()
+            self._post(Exited(order.child, status))
 
-    def start(
-        self,
-        command: Command,
-        role: Role,
-        *,
-        tag: str | None = None,
-        phase: str = "run",
-        proxy: Call | None = None,
-    ) -> Tracked:
-        key = len(self.children)
-        watched = role not in (Role.STEP, Role.ENGINE)
-        child = Child(
-            command,
-            self.overflow.fit({**self._variables, **command.env}, command.argv),
-            lambda status: self._post(Exited(key, status)),
-            tag=tag,
-            watch_as=str(key) if watched else None,
-            pass_fds=proxy.descriptors if proxy else (),
-            on_output=self._on_output if role in (Role.TASK, Role.RANK) else None,
-        )
-        self.children.append(Tracked(child, role, phase, proxy=proxy))
-        self.decisions.started(key, role)
-        return self.children[-1]
-
-    def start_tasks(self) -> list[Tracked]:
-        plan = self.plan
-        # Whole lines matter only where several processes share the log.
-        tag = "" if plan.services or plan.ranks or len(plan.tasks) > 1 else None
-        started = [self.start(command, Role.TASK, tag=tag) for command in plan.tasks]
-        if plan.ranks and plan.ranks.engine:
-            started.append(self.start(plan.ranks.engine, Role.ENGINE, tag=""))
-        self.act(self.decisions.launched(plan.ranks))
-        # Another host's engine can be quicker than the coordinator's word to us.
-        early, self._early_calls = self._early_calls or [], None
-        for call in early:
-            self.start_rank(call)
-        return started
-
-    def start_rank(self, call: Call) -> None:
-        planned = self.plan.ranks
-        if self._early_calls is not None:
-            self._early_calls.append(call)
-            return
+        is_watched = order.role not in (Role.STEP, Role.ENGINE)
         try:
-            if planned and not self.decisions.stop_signal:
-                proxy_env = call.request["env"]
-                rank = int(proxy_env[planned.rank_variable])
-                command = ranks.rank_command(planned, self._variables, proxy_env, call.descriptors)
-                tag = planned.tag.format(host=self._env.current_host, rank=rank, stream="{stream}")
-                world_size = int(proxy_env[planned.world_size_variable])
-                with ranks.bound_to(call.request["cpus"]):
-                    self.start(command.replace(rank=rank), Role.RANK, tag=tag, proxy=call)
-                self.decisions.ranked(len(self.children) - 1, rank, world_size)
+            child = self.processes[order.child] = ChildProcess(
+                order,
+                command,
+                self.variables.for_command(command, order.child, watched=is_watched),
+                on_exit=on_exit,
+                on_ready=lambda: self._post(ServiceReady(order.child)),
+                descriptors=descriptors,
+                cpus=cpus,
+            )
         finally:
-            for descriptor in call.descriptors:
+            for descriptor in descriptors:
                 os.close(descriptor)
+        return child.pid
 
-    def ended(self, key: int, status: int) -> None:
-        self.children[key].status = status
-        self.act(self.decisions.ended(key, status))
+    def script_relays(self) -> list[Relay]:
+        return _relays(child for child in list(self.processes.values()) if child.is_script)
 
-    def hung_up(self, call: Call) -> None:
-        for key, tracked in enumerate(self.children):
-            if tracked.proxy is call:
-                tracked.abandoned = True
-                self.act(self.decisions.abandoned(key))
+    def explain(self, query: Explain, now: float) -> Failure:
+        env, child = self._env, self.processes[query.child]
+        if query.fault is Fault.RANK_RAISED:
+            own = [raised.replace(is_root=True) for raised in query.raised]
+            evidence = Evidence("a rank", query.status, own[0].rank, raised=own, has_peers=True)
+        else:
+            evidence = self._evidence(child, query)
+        evidence = evidence.replace(directory=child.command.cwd or "", now=now)
+        return explain(env.current_host, evidence, self._mask, Situation(env.devices.gpus))
 
-    def retire(self, call: Call) -> None:
-        """A training module's function is over. Its process waits for our answer."""
-        failure = call.request["failure"]
-        if failure:
-            self.fail(**failure)
-        for key, tracked in enumerate(self.children):
-            if tracked.child.process.pid == call.request["pid"]:
-                tracked.retirement = call
-                if self._tied:
-                    stays = "%s has ended. What it left running stays until every host is done"
-                    log.info(stays, tracked.child.command.name)
-                self.act(self.decisions.retired(key, failed=bool(failure)))
-                return
-        call.answer()
+    def clean_up(self, *, patient: bool, adopter: int | None) -> None:
+        """``adopter`` is the init process that orphans go to, if there is one."""
+        # A filter that a shell script has left behind, such as tee, has a moment to finish.
+        deadline = time.monotonic() + 0.2
+        for relay in self.script_relays():
+            relay.ended.wait(deadline - time.monotonic())
+        for child in self.processes.values():
+            child.kill()
+        processes.sweep(self.variables.address, adopter)
+        self.control.close()
+        self.variables.close()
+        finish_relays(_relays(self.processes.values()), patient=patient)
 
-    def fail(self, host: str, summary: str, details: str = "", **fields: Any) -> None:
-        self._send(Failed(Failure(host, self._mask(summary), self._mask(details), **fields)))
-
-    def blame(self, key: int, charge: Charge) -> None:
-        self._send(Failed(self._explain(self.children[key], charge)))
-
-    def act(self, actions: policy.Actions) -> None:
-        for action in actions:
-            if isinstance(action, Done) and action.stopping and self.guests:
-                self.guests.when_saved(action)
-            elif isinstance(action, (Stop, Done)):
-                self._send(action)
-            elif isinstance(action, policy.BlameStop):
-                summary = f"stopped by {signal_name(action.signal)} before the script had started"
-                self.fail(self._env.current_host, summary, exit_code=128 + action.signal)
-            elif isinstance(action, policy.Blame):
-                self.blame(action.child, action.charge)
-            elif isinstance(action, policy.Signal):
-                child = self.children[action.child].child
-                if self.guests and not self.guests.may_hear(child, action.signal):
-                    self.spared = action
-                else:
-                    child.ask_to_stop(action.signal)
-            elif isinstance(action, policy.Kill):
-                self.children[action.child].child.kill()
-            else:
-                self._release(self.children[action.child], action.status)
-
-    def _release(self, tracked: Tracked, status: int) -> None:
-        if status:
-            failure = self._explain(tracked, Charge.ENDED)
-            log.warning("The engine may restart after this failure: %s", failure.reason)
-            if not self._restarted or failure.doubt <= self._restarted.doubt:
-                self._restarted = failure
-        if tracked.proxy:
-            tracked.proxy.answer(exit_code(status))
-
-    def _explain(self, tracked: Tracked, charge: Charge) -> Failure:
-        if tracked.role is Role.ENGINE and self._restarted:
-            return self._restarted
-        if charge is Charge.OVERDUE and tracked.raised and tracked.raised.final:
+    def _evidence(self, child: ChildProcess, query: Explain) -> Evidence:
+        env, fault, status = self._env, query.fault, query.status
+        if fault is Fault.OVERDUE and any(raised.is_root for raised in query.raised):
             # That it then never exited is a consequence.
-            charge = Charge.ENDED
-        env, stop_signal = self._env, self.decisions.stop_signal
-        evidence = tracked.evidence(charge, env, stop_signal, has_peers=self.has_peers)
-        return explain(env.current_host, evidence, self._mask, env.devices.gpus)
+            fault = Fault.ENDED
+        elif fault is Fault.OVERDUE:
+            status = -signal.SIGKILL
+        verdict = {
+            Fault.OVERDUE: f"was killed {env.settings.stop_grace:g} s after the stop (stop_grace)",
+            Fault.ABANDONED: "was given up by its engine: a rank aborted, or did not finalize",
+            Fault.NO_RANKS: "exited with status 0 without starting this host's ranks",
+        }.get(fault, "")
+        if child.status_lost:
+            verdict = "ended, but its status is lost: the caller ignores SIGCHLD"
+        was_killed = exit_code(status) == 128 + signal.SIGKILL and not verdict
+        out, err = child.stdout.evidence(), child.stderr.evidence()
+        doubt = outcome.DEBRIS if query.abandoned else outcome.CERTAIN
+        is_hosted = child.command.hosts_ranks and fault is Fault.OVERDUE
+        return Evidence(
+            name="a rank" if is_hosted else child.command.name,
+            status=status,
+            rank=child.command.rank,
+            phase=child.phase,
+            raised=query.raised
+            if not child.command.hosts_ranks
+            else [r for r in query.raised if r.is_root],
+            stdout="" if is_hosted else out[0],
+            stderr="" if is_hosted else err[0],
+            last_traceback=err[1] or out[1],
+            last_crash=err[2] or out[2],
+            own_reason=env.platform.results(env.variables).own_reason() if child.is_script else "",
+            out_of_memory=was_killed and oom_kills() > child.oom_kills_before,
+            stop_signal=query.stop_signal,
+            is_script=child.is_script,
+            has_peers=query.has_peers,
+            verdict=verdict,
+            doubt=outcome.ENGINE if child.role is Role.ENGINE else doubt,
+        )
+
+
+def _relays(children: Iterable[ChildProcess]) -> list[Relay]:
+    return [relay for child in children for relay in (child.stdout, child.stderr)]

@@ -1,17 +1,15 @@
-"""Turns a proxy's call into the Command for its rank. See ``plan.Ranks``."""
+"""Turns a proxy's request into the Command for its rank. See ``plan.Ranks``."""
 
 from __future__ import annotations
 
-import contextlib
-import os
-from typing import Iterator, Mapping, Sequence
+from typing import Mapping, Sequence
 
 from trainlaunch.model.plan import Command, Ranks
 from trainlaunch.standalone import JOB_VARIABLE, ROOT_VARIABLE
 
 # Set on the way by shells, and by mpirun, which puts its own prefix ahead of the user's Python.
 _NOT_FOR_RANKS: tuple[str, ...] = ("PATH", "PWD", "OLDPWD", "SHLVL", "_", "LC_CTYPE")
-# On loopback, the proxy has the leader's.
+# Where hosts share a machine, the proxy has the leader's.
 _NOT_FOR_RANKS += (JOB_VARIABLE, ROOT_VARIABLE, "SAGEMAKER_BASE_DIR", "CURRENT_HOST", "VIRTUAL_ENV")
 
 
@@ -38,19 +36,3 @@ def rank_command(
     if descriptors:
         from_engine["PMI_FD"] = str(descriptors[0])
     return ranks.command.replace(env={**ranks.command.env, **from_engine})
-
-
-@contextlib.contextmanager
-def bound_to(cpus: Sequence[int]) -> Iterator[None]:
-    """Affinity belongs to a thread, and a child inherits it. This keeps the engine's binding."""
-    if not hasattr(os, "sched_getaffinity"):
-        yield
-        return
-    before = os.sched_getaffinity(0)
-    with contextlib.suppress(OSError):
-        os.sched_setaffinity(0, cpus)
-    try:
-        yield
-    finally:
-        with contextlib.suppress(OSError):
-            os.sched_setaffinity(0, before)

@@ -1,12 +1,17 @@
-"""Fits a child's variables into what the system can pass. Those that do not fit become files."""
+"""The variables of one attempt's children."""
 
 from __future__ import annotations
 
 import logging
 import os
+import shutil
+import tempfile
 from typing import Mapping, Sequence
 
+from trainlaunch import standalone
 from trainlaunch.model.arguments import LONGEST_STRING, size_of
+from trainlaunch.model.environment import Environment
+from trainlaunch.model.plan import Command, Plan
 
 log = logging.getLogger("trainlaunch")
 
@@ -14,7 +19,59 @@ log = logging.getLogger("trainlaunch")
 _MARGIN = 256 * 1024
 
 
-class Overflow:
+class Variables:
+    def __init__(self, env: Environment, link_port: int | None, restarts: int) -> None:
+        """A host that is not tied has no port."""
+        self.restarts = restarts
+        # The same on every tied host, because horovodrun gives the leader's variables to all ranks.
+        suffix = f"{link_port}-{restarts}" if link_port else os.urandom(12).hex()
+        #: The control socket's. It also marks the attempt's processes.
+        self.address = env.network.socket_address(f"trainlaunch-{suffix}", env.current_host)
+        #: What every child gets.
+        self.inherited = {"PYTHONUNBUFFERED": "1", **_unwatched(env.variables)}
+        self.inherited[standalone.JOB_VARIABLE] = self.address
+        if standalone.ROOT_VARIABLE not in env.variables:
+            self.inherited[standalone.ROOT_VARIABLE] = self.address
+            self.inherited["SM_RESTART_COUNT"] = str(restarts)
+        self._host = env.current_host
+        self._overflow = _Overflow()
+
+    def for_command(self, command: Command, child: int, *, watched: bool) -> dict[str, str]:
+        variables = _unwatched({**self.inherited, **command.env})
+        variables[standalone.CHILD_VARIABLE] = f"{child}@{self._host}"
+        return self._overflow.fit(_watched(variables) if watched else variables, command.argv)
+
+    def for_login(self, plan: Plan) -> dict[str, str]:
+        """For the script's own logins, or else for an engine's daemons."""
+        if plan.ssh and (session := plan.ssh.session):
+            variables = {**self.inherited, **session.env, standalone.SESSION_VARIABLE: "1"}
+            return self._overflow.fit(_watched(_unwatched(variables)), session.argv)
+        return {**self.inherited, **(plan.ranks.engine_env if plan.ranks else {})}
+
+    def close(self) -> None:
+        self._overflow.close()
+
+
+def _watched(variables: Mapping[str, str]) -> dict[str, str]:
+    """Last on the path, so that a Python which has no .pth file of ours finds the watcher too."""
+    paths = filter(None, (variables.get("PYTHONPATH"), standalone.SITE_DIRECTORY))
+    site = {standalone.WATCH_VARIABLE: standalone.SITE_DIRECTORY}
+    return {**variables, **site, "PYTHONPATH": os.pathsep.join(paths)}
+
+
+def _unwatched(variables: Mapping[str, str]) -> dict[str, str]:
+    """Inside another job, we have inherited its watcher."""
+    ours = standalone.WATCH_VARIABLE, standalone.CHILD_VARIABLE
+    kept = {name: value for name, value in variables.items() if name not in ours}
+    paths = kept.get("PYTHONPATH", "").split(os.pathsep)
+    if standalone.SITE_DIRECTORY in paths:
+        kept["PYTHONPATH"] = os.pathsep.join(p for p in paths if p != standalone.SITE_DIRECTORY)
+    return kept
+
+
+class _Overflow:
+    """Fits variables into what the system can pass. Those that do not fit become files."""
+
     def __init__(self) -> None:
         self._directory: str | None = None
         self._files: dict[tuple[str, str], str] = {}
@@ -42,19 +99,15 @@ class Overflow:
             log.warning(
                 "Too large for a variable, so in the file that NAME_FILE names instead: %s%s",
                 ", ".join(moved[:8]),
-                f" and {len(moved) - 8} more" if moved[8:] else "",
+                f" and {len(moved) - 8} more" if len(moved) > 8 else "",
             )
         return kept
 
     def close(self) -> None:
         if self._directory:
-            import shutil
-
             shutil.rmtree(self._directory, ignore_errors=True)
 
     def _write(self, value: str) -> str:
-        import tempfile
-
         self._directory = self._directory or tempfile.mkdtemp(prefix="trainlaunch-")
         path = os.path.join(self._directory, str(len(self._files)))
         with open(path, "w", encoding="utf-8", errors="replace", newline="") as file:

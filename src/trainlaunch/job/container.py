@@ -1,87 +1,78 @@
-"""Runs the job for ``train``, and reports it in the log, the result files and the exit status."""
+"""A job as ``train`` runs it: reported in the log, in the platform's results and by the status."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
 import os
+import resource
+import sys
+import time
 from functools import partial
+from typing import Sequence
 
-from trainlaunch import __version__
+from trainlaunch import __version__, platforms
 from trainlaunch.diagnosis.masking import Masker
-from trainlaunch.diagnosis.reasons import signal_name
+from trainlaunch.diagnosis.statuses import signal_name
+from trainlaunch.job import training_module
 from trainlaunch.job.job import Job, masker
-from trainlaunch.job.timing import clock
+from trainlaunch.job.preparation import Parts
 from trainlaunch.model.environment import Environment
 from trainlaunch.model.errors import LaunchError
+from trainlaunch.model.events import Event, seconds_by_activity
 from trainlaunch.model.outcome import Failure, Outcome
-from trainlaunch.platforms import config_files
-from trainlaunch.platforms.result_files import ResultFiles
+from trainlaunch.model.platform import Results
 from trainlaunch.runners.base import Runner
 from trainlaunch.system import installation, signals
 from trainlaunch.system.logs import BackgroundLog
+from trainlaunch.system.spawning import raise_file_limit
 
 log = logging.getLogger("trainlaunch")
 
 
-def run_and_report(runner: Runner | None = None, *, under_init: bool = False) -> int:
-    """Returns the exit status, which is 0 only once the success file is written."""
+def run_and_report(runner: Runner | None = None, *, init: int | None = None) -> int:
+    """Returns the exit status, which is 0 only once the success has been recorded."""
     writer = BackgroundLog()
     writer.mask = Masker(os.environ)
-    host, files = _host_name(), _result_files()
+    platform = platforms.detect(os.environ)
+    host, results = platform.host_name(os.environ), platform.results(os.environ)
+    timeline: list[Event] = []
     with contextlib.ExitStack() as afterwards:
         afterwards.callback(writer.finish)
-        afterwards.callback(log.info, "%s", clock)
+        afterwards.callback(lambda: log.info("%s", _closing_line(timeline)))
         try:
+            raise_file_limit()
             env = Environment.load()
             writer.mask = masker(env)
+            # To `logging`, 0 would mean the root logger's level.
             log.setLevel(max(1, env.log_level))
             log.info("Version %s on %s, one of %d", __version__, host, len(env.hosts))
             if problem := installation.problem():
                 log.warning("%s", problem)
-            prepare = partial(_prepare, env, files, afterwards)
-            outcome = job_for(env, runner)._run(prepare, sweep=not under_init)
-            if outcome.succeeded:
-                files.write_success()
-        except Exception as error:
-            import traceback
-
-            log.debug("%s", traceback.format_exc())
-            text = (
-                str(error) if isinstance(error, LaunchError) else f"{type(error).__name__}: {error}"
+            job = job_for(
+                env, runner, Parts(set_up=partial(_set_up, env, results, afterwards), init=init)
             )
+            job.observers.append(timeline.append)
+            outcome = job.run()
+            if outcome.succeeded:
+                results.write_success()
+        except Exception as error:
+            log.debug("The launcher has failed", exc_info=True)
+            is_for_users = isinstance(error, LaunchError)
+            text = str(error) if is_for_users else f"{type(error).__name__}: {error}"
             outcome = Outcome(Failure(host, writer.mask(text)))
         if outcome.cause:
             log.error("%s", outcome.cause.reason)
-            # Outside a job there is no folder to report in, and we must not make one.
-            if os.path.isdir(config_files.base_directory(os.environ)):
-                files.write_failure(outcome.cause, host, writer.mask)
+            results.write_failure(outcome.cause, host, writer.mask)
         else:
             log.info("The job succeeded%s", " after a stop" if outcome.stopped else "")
     return outcome.exit_code
 
 
-def job_for(env: Environment, runner: Runner | None) -> Job:
-    if env.training_module and not runner:
-        from trainlaunch.job.training_module import ModuleJob, is_built_in
-
-        if not is_built_in(env.training_module):
-            return ModuleJob(env)
-    return Job(env, runner)
-
-
-def _prepare(env: Environment, files: ResultFiles, afterwards: contextlib.ExitStack) -> None:
-    files.prepare()
-    for directory in (env.model_dir, env.output_data_dir):
-        # A job that needs neither may run on a read-only root.
-        with contextlib.suppress(OSError):
-            os.makedirs(directory, exist_ok=True)
-    if destination := env.option("intermediate_destination").text():
-        from trainlaunch.sync import start_sync
-
-        if sync := start_sync(env.output_dir, str(destination), env.job_name, env.region):
-            finish = partial(sync.finish, stopped_at=signals.first_received_at)
-            afterwards.callback(lambda: finish(succeeded=files.succeeded))
+def job_for(env: Environment, runner: Runner | None, parts: Parts) -> Job:
+    if not runner and training_module.is_wanted(env):
+        return training_module.module_job(env, parts)
+    return Job(env, runner, parts=parts)
 
 
 def report_killed_launcher(number: int) -> None:
@@ -89,18 +80,34 @@ def report_killed_launcher(number: int) -> None:
         summary = f"stopped by {signal_name(number)} before the script had started"
     else:
         summary = f"the launcher was killed by {signal_name(number)}"
-    host = _host_name()
-    _result_files().write_failure(Failure(host, summary), host)
+    platform = platforms.detect(os.environ)
+    host = platform.host_name(os.environ)
+    platform.results(os.environ).write_failure(Failure(host, summary), host, str)
 
 
-def _result_files() -> ResultFiles:
-    return ResultFiles(os.path.join(config_files.base_directory(os.environ), "output"))
+def _set_up(env: Environment, results: Results, afterwards: contextlib.ExitStack) -> None:
+    results.prepare()
+    for directory in (env.model_dir, env.output_data_dir):
+        # A job that needs neither may run on a read-only root.
+        with contextlib.suppress(OSError):
+            os.makedirs(directory, exist_ok=True)
+    if destination := env.option("intermediate_destination").text():
+        from trainlaunch.sync import start_sync
+
+        if sync := start_sync(env.output_dir, destination, env.job_name, env.region):
+            finish = partial(sync.finish, stopped_at=signals.stopped_at)
+            afterwards.callback(lambda: finish(succeeded=results.succeeded))
 
 
-def _host_name() -> str:
-    """Even a job whose Environment cannot be loaded should say where it failed."""
-    try:
-        base_dir = config_files.base_directory(os.environ)
-        return str(config_files.read_resources(base_dir, os.environ)["current_host"])
-    except (LaunchError, KeyError):
-        return os.uname().nodename
+def _closing_line(timeline: Sequence[Event]) -> str:
+    spent = seconds_by_activity(timeline, time.time())
+    times = {
+        "waiting for hosts": spent.get("wait", 0),
+        "fetching": spent.get("fetch", 0),
+        "installing": spent.get("install", 0),
+        "running": spent.get("run", 0) + spent.get("stop", 0),
+    }
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+    megabytes = peak * (1 if sys.platform == "darwin" else 1024) / 1e6
+    listed = ", ".join(f"{seconds:.1f} s {name}" for name, seconds in times.items())
+    return f"Time: {listed}. Peak memory: {megabytes:.0f} MB in the largest process"

@@ -13,6 +13,9 @@ from typing import IO, Any, Mapping, Sequence, TypeVar, Union
 import psutil
 
 from trainlaunch.platforms import config_files
+from trainlaunch.platforms.toolkit import DEFAULT_GROUP
+
+INSTANCE_TYPE = "local"
 
 T = TypeVar("T", bound="Hosts")
 Stream = Union[IO[bytes], int]
@@ -107,9 +110,17 @@ class Hosts:
             "S3DistributionType": "FullyReplicated",
             "RecordWrapperType": "None",
         }
+        group = {
+            "instance_group_name": DEFAULT_GROUP,
+            "instance_type": INSTANCE_TYPE,
+            "hosts": self.names,
+        }
         identity = {
             "current_host": host,
+            "current_instance_type": INSTANCE_TYPE,
+            "current_group_name": DEFAULT_GROUP,
             "hosts": sorted(self.names),
+            "instance_groups": [group],
             "network_interface_name": self.interface,
         }
         for name, content in (

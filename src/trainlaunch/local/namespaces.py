@@ -50,6 +50,8 @@ mount -t tmpfs tmpfs /dev/shm
 cd /
 exec "$@"
 """
+# Leaves room for an interface that programs find first.
+_ETH0_INDEX = 100
 
 
 class NamespaceHosts(Hosts):
@@ -101,6 +103,16 @@ class NamespaceHosts(Hosts):
         """Unplugged, the host's packets vanish without a word to either side."""
         self._ip(f"link set {self._port(host)} {'master switch' if connected else 'nomaster'}")
 
+    def add_dead_end(self, host: str) -> None:
+        """Give the host a link-local interface that reaches no peer, as SageMaker's have."""
+        self._ip(
+            "link add ecs-eth0 index 50 type veth peer name dead-end",
+            "address add 169.254.255.2/22 dev ecs-eth0",
+            "link set dead-end up",
+            "link set ecs-eth0 up",
+            host=host,
+        )
+
     def start(
         self,
         host: str,
@@ -149,7 +161,7 @@ class NamespaceHosts(Hosts):
             port = self._port(host)
             commands += [
                 f"netns add {host}",
-                f"link add {port} type veth peer name eth0 netns {host}",
+                f"link add {port} type veth peer name eth0 index {_ETH0_INDEX} netns {host}",
                 f"link set {port} master switch up",
             ]
         self._ip(*commands)

@@ -17,7 +17,11 @@ from trainlaunch.staging import entry_points
 
 
 class Request:
-    def __init__(self, options: argparse.Namespace, script_arguments: Sequence[str]) -> None:
+    def __init__(
+        self, options: argparse.Namespace, script_arguments: Sequence[str], launcher: Sequence[str]
+    ) -> None:
+        #: Python's arguments for the program that each host runs.
+        self.launcher = launcher
         self.source, self.program = _locate(options.script, options.source_dir)
         self.channels = dict(map(_channel, options.channel))
         self.names = [f"algo-{number}" for number in range(1, options.hosts + 1)]

@@ -8,6 +8,7 @@ import json
 import logging
 import os
 import subprocess
+import sys
 import tempfile
 from typing import Sequence
 
@@ -26,11 +27,15 @@ from trainlaunch.system.relay import STDERR, STDOUT, Relay
 
 log = logging.getLogger("trainlaunch")
 
+_TRAIN = ("-m", "trainlaunch")
 _COLOURS = (36, 33, 32, 35, 34, 31)
 
 
-def run_locally(options: argparse.Namespace, script_arguments: Sequence[str]) -> int:
-    request = Request(options, script_arguments)
+def run_locally(
+    options: argparse.Namespace, script_arguments: Sequence[str], *, own_runner: bool
+) -> int:
+    """With ``own_runner``, the hosts run the program that has passed one to ``main``."""
+    request = Request(options, script_arguments, _own_program() if own_runner else _TRAIN)
     if options.dry_run:
         with tempfile.TemporaryDirectory() as scratch:
             return _dry_run(request, workspace.prepare_output(scratch), options)
@@ -63,6 +68,17 @@ def run_locally(options: argparse.Namespace, script_arguments: Sequence[str]) ->
         relay.finish()
         relay.ended.wait()
     return summarise(output, checkpoints, hosts, platform)
+
+
+def _own_program() -> Sequence[str]:
+    main = sys.modules["__main__"]
+    if main.__spec__:
+        # The hosts start in another folder, from which a module may not be found.
+        search = f"import runpy, sys; sys.path.insert(0, {sys.path[0]!a}); "
+        return "-c", f"{search}runpy.run_module({main.__spec__.name!a}, None, '__main__', True)"
+    if not os.path.isfile(getattr(main, "__file__", "")):
+        raise LaunchError("Each host must run the program that calls main(). Put it in a file.")
+    return (os.path.abspath(str(main.__file__)),)
 
 
 def _dry_run(request: Request, output: str, options: argparse.Namespace) -> int:
@@ -133,7 +149,7 @@ def _start(
     python, *arguments = argv
     return cluster.start(
         name,
-        [python, "-m", "trainlaunch", *arguments],
+        [python, *request.launcher, *arguments],
         {"TRAINING_JOB_NAME": "local", **variables_for(python), **variables},
         output=output,
         errors=errors,

@@ -7,7 +7,7 @@ import signal
 import sys
 from typing import Sequence
 
-from trainlaunch.diagnosis.reasons import exit_code
+from trainlaunch.diagnosis.statuses import exit_code
 from trainlaunch.local.control import Platform
 from trainlaunch.local.hosts import Host
 from trainlaunch.local.workspace import merge_models

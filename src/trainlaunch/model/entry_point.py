@@ -40,5 +40,4 @@ class EntryPoint(Record):
             (*prefix, *self.launch, *self.args),
             self.with_defaults(defaults or {}),
             self.directory,
-            signal_group=self.kind == "executable" or bool(prefix),
         )

@@ -1,8 +1,7 @@
 """How a job ended."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
+from typing import Optional
 
 from trainlaunch.model.record import Record
 
@@ -24,7 +23,7 @@ class Failure(Record):
     host: str
     summary: str
     details: str = ""
-    rank: int | None = None
+    rank: Optional[int] = None
     exit_code: int = 1
     #: The part of the job that failed: "fetch", "requirements", "package", "run" or "link".
     phase: str = "run"
@@ -33,6 +32,9 @@ class Failure(Record):
     def __post_init__(self) -> None:
         # The system keeps only the low byte of a status, which would turn 256 into success.
         object.__setattr__(self, "exit_code", self.exit_code % 256 or 1)
+        # No reason has room for more, and a message on the link must stay small.
+        object.__setattr__(self, "summary", self.summary[:REASON_LIMIT])
+        object.__setattr__(self, "details", self.details[:REASON_LIMIT])
 
     @property
     def reason(self) -> str:
@@ -45,7 +47,7 @@ class Failure(Record):
 class Outcome(Record):
     """The verdict on the whole job, the same on every tied host."""
 
-    cause: Failure | None = None
+    cause: Optional[Failure] = None
     #: A stop was requested. The job still succeeds if every task then exits 0.
     stopped: bool = False
 

@@ -17,7 +17,7 @@ class Command(Record):
     argv: Sequence[str]
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
     cwd: str | None = None
-    #: Send a stop to its descendants too, and wait for them. Shells pass no signals on.
+    #: Send a stop to all its descendants too, and not only to those that are there to save.
     signal_group: bool = False
     #: For a service: exiting 0 on its own is no failure.
     may_finish: bool = False
@@ -27,6 +27,8 @@ class Command(Record):
     quiet: bool = False
     #: For a task: its rank, which a failure reason then gives.
     rank: int | None = None
+    #: For a service: the script's own launcher starts ranks below it, which a stop must reach.
+    hosts_ranks: bool = False
 
     def __post_init__(self) -> None:
         if isinstance(self.argv, str) or not self.argv:
@@ -87,6 +89,8 @@ class Plan(Record):
     ssh: Ssh | None = None
     #: The ports known to be opened on this host, by purpose. Only ``--dry-run`` reads them.
     ports: Mapping[str, int] = field(default_factory=dict)
+    #: Run to their ends, one by one, before anything else.
+    steps: Sequence[Command] = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "tasks", tuple(self.tasks))
@@ -94,7 +98,8 @@ class Plan(Record):
 
     def commands(self) -> list[tuple[str, Command]]:
         """Every command, with its role."""
-        found = [("service", command) for command in self.services]
+        found = [("step", command) for command in self.steps]
+        found += [("service", command) for command in self.services]
         found += [("task", command) for command in self.tasks]
         if self.ranks:
             found += [("engine", self.ranks.engine)] if self.ranks.engine else []

@@ -10,7 +10,6 @@ from trainlaunch.model.environment import Environment
 from trainlaunch.model.plan import Plan, Ssh
 from trainlaunch.runners import probes, remote
 from trainlaunch.runners.base import DistributedRunner, Facts, Readiness
-from trainlaunch.standalone import GUESTS_VARIABLE
 
 
 class LeaderRunner(DistributedRunner):
@@ -45,7 +44,6 @@ class LeaderRunner(DistributedRunner):
             **remote.hostname_variables(env, facts),
             "PATH": os.pathsep.join([os.path.join(facts.private_dir, "bin"), *path]),
             "SM_HOSTFILE": os.path.join(facts.private_dir, "hostfile"),
-            GUESTS_VARIABLE: "1",
         }
         command, slots = command.replace(env=variables), probes.processes_per_host(env)
         port = env.port_on(env.current_host, env.settings.ssh_port)

@@ -112,9 +112,8 @@ class XLARunner(DistributedRunner):
             defaults["XRT_MESH_SERVICE_ADDRESS"] = probes.endpoint(env, env.leader, XLA_MESH_PORT)
         spawn = (sys.executable, "-m", "torch_xla.distributed.xla_spawn", "--num_gpus", gpus)
         command = entry.replace(launch=(*spawn, entry.name)).command(defaults)
-        # xla_spawn passes no signal on to the processes that train.
         ports = {"XLA worker": env.port_on(env.current_host, XLA_WORKER_PORT)}
-        return Plan(tasks=[command.replace(signal_group=True)], ports=ports)
+        return Plan(tasks=[command], ports=ports)
 
 
 class PyTorchDefaults(WrappingRunner):

@@ -1,195 +1,180 @@
-"""Runs a Python program as the interpreter would, and tells the launcher if it ends badly.
+"""The watcher: tells the launcher how a Python program ends, and answers its questions.
 
-MXNet and MPI wait for all other ranks when a process exits, so a rank that raises may never
-exit. No interpreter hook sees ``SystemExit``; only running the program from here does.
-
-Usage: python watch.py CHILD (-- SCRIPT | -m MODULE | -c CODE) [ARGUMENT ...]
-
-No Python file of the standard library is imported that a bare interpreter has not loaded, so
-the program's own modules can shadow those as they always could.
+MXNet and MPI wait for all other ranks when a process exits, so a rank that raises may never exit.
+Nothing but a ``try`` around the program sees every way in which it can end, ``SystemExit``
+included. So a profile function waits until the interpreter enters the program, removes itself,
+and runs that same code. The command line, ``__main__`` and ``sys.path`` stay the interpreter's own.
 """
 
-import marshal
+import _thread
+import atexit
+import faulthandler
 import os
+import select
+import signal
 import sys
+from types import FrameType, FunctionType, TracebackType
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    import _socket
-    from types import TracebackType
-    from typing import Optional
-
-_WAITS_AT_EXIT = ("mxnet", "mpi4py.MPI", "horovod")
-_TEXT_LIMIT = 16384
-_FRAMES = 30
+from . import CHILD_VARIABLE, JOB_VARIABLE, ROOT_VARIABLE, control, describe
 
 
-def adopt() -> None:
-    """Restart under the watcher. trainlaunch-watch.pth calls this in a shell entry's Pythons."""
-    # Taken out of the environment, so that helpers which the program starts are not watched.
-    child = os.environ.pop("TRAINLAUNCH_WATCH", "")
-    rank = sys.modules["trainlaunch.standalone"].own_rank()
-    if rank and os.environ.pop("TRAINLAUNCH_GUESTS", ""):
-        child = f"guest {rank}"
-    if not child:
+class _Connection:
+    """The program may close our descriptor and get its number for a file. So each use checks."""
+
+    def __init__(self, address: str) -> None:
+        self.descriptor = control.connect(address).detach()
+        self.inode = os.fstat(self.descriptor).st_ino
+        self._lock = _thread.allocate_lock()
+
+    def is_open(self) -> bool:
+        try:
+            return os.fstat(self.descriptor).st_ino == self.inode
+        except OSError:
+            return False
+
+    def send(self, message: control.Message) -> None:
+        data = message.encode()
+        with self._lock:
+            try:
+                while data and self.is_open():
+                    data = data[os.write(self.descriptor, data) :]
+            except OSError:
+                pass  # The launcher has gone.
+
+    def close(self) -> None:
+        if self.is_open():
+            os.close(self.descriptor)
+        self.descriptor = -1
+
+
+#: To this job's launcher, and under a training module also to the one around it.
+_connections: "list[_Connection]" = []
+
+
+def start() -> None:
+    # An embedded or interactive Python has no program to run.
+    program = getattr(sys, "argv", [""])[0]
+    if not program or sys.flags.inspect or (program == "-" and os.isatty(0)):
         return
+    _connect(is_fork=False)
+    # A crash in C then prints the Python frames.
+    faulthandler.enable(2)
+    os.register_at_fork(after_in_child=_after_fork)
+    # The first to be registered is the last to run.
+    atexit.register(_tell, control.PythonExiting())
+    if sys.getprofile() is None:
+        # A program with a syntax error is never entered.
+        _wrap_excepthook(report=True)
+        sys.setprofile(_await_program)
+
+
+def _connect(*, is_fork: bool) -> None:
+    job = os.environ[JOB_VARIABLE]
+    addresses = dict.fromkeys((job, os.environ.get(ROOT_VARIABLE, job)))
+    _connections[:] = map(_Connection, addresses)
+    # For when the thread cannot answer. By default SIGURG is ignored, so it never kills.
+    outermost = _connections[-1]
+    faulthandler.register(signal.SIGURG, outermost.descriptor)
+    for connection in _connections:
+        started = control.PythonStarted(
+            os.getpid(),
+            os.environ.get(CHILD_VARIABLE, "") if connection is _connections[0] else "",
+            describe.given_rank(),
+            os.getcwd(),
+            sys.argv[0],
+            is_fork,
+            connection is not _connections[0],
+            (connection.descriptor if connection is outermost else -1, connection.inode),
+        )
+        connection.send(started)
+    # The thread takes none of the program's signals, and `threading` does not list it.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     try:
-        command = getattr(sys, "orig_argv", None) or _command_line()
-        target = sys.argv[0]
-    except (OSError, AttributeError, IndexError):
-        return
-    options, rest = command[1 : -len(sys.argv)], command[-len(sys.argv) :]
-    if target in ("-m", "-c") and options[-1:] == [target]:
-        options, mode = options[:-1], target
-    elif rest == sys.argv and _is_source(target) and "-x" not in options:
-        mode = "--"
-    else:
-        return
-    os.execv(sys.executable, [sys.executable, *options, __file__, child, mode, *rest])
-
-
-def _command_line() -> "list[str]":
-    with open("/proc/self/cmdline", "rb") as file:
-        return [os.fsdecode(word) for word in file.read().split(b"\0")[:-1]]
-
-
-def _is_source(path: str) -> bool:
-    """False for what only the interpreter can run: pipes, folders, zip files and bytecode."""
-    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
-        return False
-    with open(path, "rb") as file:
-        return b"\0" not in file.read(4096)
-
-
-def _run(mode: str, target: str, arguments: "list[str]") -> None:
-    watcher = sys.modules["__main__"]
-    main = type(sys)("__main__")
-    names = vars(main)
-    names.update(__builtins__=sys.modules["builtins"], __loader__=sys.__loader__)
-    if "__annotations__" in vars(watcher):
-        names["__annotations__"] = {}
-    sys.modules["__main__"] = main
-    sys.argv = [target if mode == "--" else mode, *arguments]
-    if hasattr(sys, "orig_argv"):
-        position = len(sys.orig_argv) - len(arguments) - 4
-        del sys.orig_argv[position : position + 2]
-    if not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
-        script_dir = os.path.dirname(os.path.realpath(target))
-        sys.path[0] = {"--": script_dir, "-m": os.getcwd(), "-c": ""}[mode]
-    if mode == "-m":
-        __import__("runpy")._run_module_as_main(target)
-    elif mode == "-c":
-        exec(compile(target, "<string>", "exec", dont_inherit=True), names)
-    else:
-        path = os.path.join(os.getcwd(), target) if sys.version_info >= (3, 9) else target
-        loader = sys.modules["_frozen_importlib_external"].SourceFileLoader("__main__", path)
-        names.update(__file__=path, __loader__=loader)
-        if sys.version_info < (3, 15):
-            names["__cached__"] = None
-        exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), names)
-
-
-def _without_watcher(trace: "Optional[TracebackType]") -> "Optional[TracebackType]":
-    while trace and trace.tb_frame.f_globals is globals():
-        trace = trace.tb_next
-    return trace
-
-
-def _describe(error: BaseException) -> "dict[str, object]":
-    if isinstance(error, SystemExit):
-        if isinstance(error.code, int):
-            return {"status": error.code & 255 or 1, "summary": "", "frames": []}
-        return {"status": 1, "summary": str(error.code)[:_TEXT_LIMIT], "frames": []}
-    kind = type(error)
-    name = kind.__qualname__
-    if kind.__module__ not in ("builtins", "__main__"):
-        name = f"{kind.__module__}.{name}"
-    try:
-        text = str(error)[:_TEXT_LIMIT]
-    except Exception:
-        text = ""
-    frames = []
-    trace = _without_watcher(error.__traceback__)
-    while trace:
-        code = trace.tb_frame.f_code
-        frames.append((code.co_filename, trace.tb_lineno or 0, code.co_name))
-        trace = trace.tb_next
-    return {
-        "status": 130 if isinstance(error, KeyboardInterrupt) else 1,
-        "summary": f"{name}: {text}" if text else name,
-        "frames": frames[-_FRAMES:],
-    }
-
-
-def _obstacles_to_exit() -> "dict[str, object]":
-    threading = sys.modules.get("threading")
-    return {
-        "waits_for_peers": any(name in sys.modules for name in _WAITS_AT_EXIT),
-        "threads": bool(threading and sum(not t.daemon for t in threading.enumerate()) > 1),
-    }
-
-
-def call_launcher(job: str, request: "dict[str, object]") -> "_socket.socket":
-    """Send one request to the launcher's local socket."""
-    import _socket
-
-    launcher = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
-    try:
-        launcher.settimeout(2)
-        launcher.connect(job if job.startswith("/") else "\0" + job)
-        body = marshal.dumps(request, 2)
-        launcher.sendall(len(body).to_bytes(4, "big") + body)
-    except OSError:
-        launcher.close()
-        raise
-    return launcher
-
-
-def tell_launcher(job: str, request: "dict[str, object]") -> None:
-    """Returns once the request has been taken."""
-    launcher = call_launcher(job, request)
-    try:
-        launcher.recv(1)
+        _thread.start_new_thread(_answer, (_thread.get_ident(),))
     finally:
-        # Left open: its closing tells the launcher that this process has really exited.
-        launcher.detach()
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _hide_watcher_from_traceback() -> None:
+def _after_fork() -> None:
+    try:
+        faulthandler.unregister(signal.SIGURG)
+        while _connections:
+            _connections.pop().close()
+        # Any other fork may need to stay a single thread, as for unshare().
+        if sys._getframe(1).f_globals["__name__"].startswith("multiprocessing."):
+            _connect(is_fork=True)
+    except Exception:
+        pass
+
+
+def _answer(main_thread: int) -> None:
+    """Holding the GIL, a thread can read every stack without a race, and interrupts no call."""
+    connections = {connection.descriptor: connection for connection in _connections}
+    poller = select.poll()
+    for descriptor in connections:
+        poller.register(descriptor, select.POLLIN)
+    try:
+        while True:
+            for descriptor, _ in poller.poll():
+                connection = connections[descriptor]
+                if not (connection.is_open() and os.read(descriptor, 4096)):
+                    return
+                connection.send(describe.state(main_thread))
+    except Exception:
+        pass
+
+
+def _tell(message: control.Message) -> None:
+    is_about_an_error = isinstance(message, control.PythonFinished) and message.status
+    for connection in _connections[:1] if is_about_an_error else _connections:
+        connection.send(message)
+
+
+def _await_program(frame: FrameType, event: str, argument: object) -> None:
+    if event != "call" or frame.f_back:
+        return
+    # Before the program, the interpreter calls only the import system and codecs.
+    if frame.f_globals.get("__name__") in ("__main__", "runpy"):
+        sys.setprofile(None)
+        sys.excepthook = getattr(sys.excepthook, "wrapped", sys.excepthook)
+        sys.call_tracing(_run, (frame,))
+
+
+def _run(frame: FrameType) -> None:
+    """Always raises, or the interpreter would go on to run the program again."""
+    try:
+        if frame.f_globals["__name__"] == "runpy":
+            FunctionType(frame.f_code, frame.f_globals)(**frame.f_locals)
+        else:
+            exec(frame.f_code, frame.f_globals)
+        raise SystemExit
+    except BaseException as error:
+        try:  # noqa: SIM105
+            _tell(describe.ending(error))
+        except Exception:
+            pass  # The program's own error matters more than our report of it.
+        if not isinstance(error, SystemExit):
+            _wrap_excepthook(report=False)
+        elif isinstance(error.code, int) and error.code and not error.code % 256:
+            # The system keeps only the low byte, which would turn this failure into success.
+            error.code = 1
+        raise
+
+
+def _wrap_excepthook(*, report: bool) -> None:
     hook = sys.excepthook
 
     def show(
-        kind: "type[BaseException]", error: BaseException, trace: "Optional[TracebackType]"
+        kind: "type[BaseException]", error: BaseException, trace: "TracebackType | None"
     ) -> None:
         sys.excepthook = hook
-        trace = _without_watcher(trace)
-        hook(kind, error.with_traceback(trace), trace)
-
-    sys.excepthook = show
-
-
-def main() -> None:
-    _, child, mode, target, *arguments = sys.argv
-    job, pid = os.environ.get("TRAINLAUNCH_JOB", ""), os.getpid()
-    try:  # noqa: SIM105
-        # An editable install has no .pth file to do this.
-        __import__("trainlaunch.standalone.stacks").standalone.stacks.offer()
-    except ImportError:
-        pass  # The shell has given this Python a path that leaves us out.
-    try:
-        _run(mode, target, arguments)
-    except BaseException as error:
-        if isinstance(error, SystemExit) and error.code in (None, 0):
-            raise
+        trace = describe.without_watcher(trace)
+        if report:
+            _tell(describe.ending(error))
         try:
-            if os.getpid() == pid:
-                report = {"type": "raised", "child": child, "pid": pid}
-                tell_launcher(job, {**report, **_obstacles_to_exit(), **_describe(error)})
-        except Exception:
-            pass  # The program's own error matters more than our report of it.
-        _hide_watcher_from_traceback()
-        raise
+            hook(kind, error.with_traceback(trace), trace)
+        finally:
+            _tell(control.TracebackPrinted())
 
-
-if __name__ == "__main__":
-    main()
+    vars(show)["wrapped"] = hook
+    sys.excepthook = show

@@ -9,6 +9,7 @@ import contextlib
 import os
 import signal
 import sys
+import threading
 import time
 from typing import Callable, NoReturn
 
@@ -39,9 +40,7 @@ def fork_launcher(on_killed: Callable[[int], None]) -> None:
     os.close(held)
     signals.install_inspection()
     signals.install()
-    import threading
-
-    threading.Thread(target=_die_with_init, args=(lifeline,), daemon=True).start()
+    threading.Thread(target=_die_with_init, args=(lifeline,), name="lifeline", daemon=True).start()
 
 
 def _open_standard_streams() -> None:

@@ -1,4 +1,4 @@
-"""Finds the processes that a job has started. psutil is slow to import, so import this late."""
+"""Finds, signals and waits for processes that are not our own children."""
 
 from __future__ import annotations
 
@@ -12,8 +12,6 @@ from typing import Callable, Iterable, Mapping
 import psutil
 
 from trainlaunch.standalone import JOB_VARIABLE, ROOT_VARIABLE
-
-_FILTERS = ("awk", "cat", "cut", "gawk", "grep", "mawk", "sed", "tee", "tr", "ts")
 
 
 def descendants(pid: int) -> list[psutil.Process]:
@@ -33,25 +31,6 @@ def freeze_descendants(pid: int, deadline: float) -> list[psutil.Process]:
         frozen += new
         if not new or time.monotonic() >= deadline:
             return frozen
-
-
-def session_members(session: int) -> list[psutil.Process]:
-    members = []
-    for pid in psutil.pids():
-        with contextlib.suppress(OSError, psutil.Error):
-            if os.getsid(pid) == session:
-                members.append(psutil.Process(pid))
-    return members
-
-
-def is_filter(process: psutil.Process) -> bool:
-    """As in ``python train.py | tee log``. If it died first, the script's next print would fail."""
-    try:
-        if process.name() not in _FILTERS:
-            return False
-        return not os.path.isdir("/proc") or os.readlink(f"/proc/{process.pid}/fd/0")[:5] == "pipe:"
-    except (OSError, psutil.Error):
-        return False
 
 
 def is_alive(process: psutil.Process) -> bool:
@@ -79,13 +58,28 @@ def marked(job: str) -> list[psutil.Process]:
     return _find(partial(_has_mark, job))
 
 
-def sweep(job: str) -> None:
-    sweep_where(partial(_has_mark, job))
+def sweep(job: str, adopter: int | None) -> None:
+    """Kills the job's processes, and the orphans that init has adopted from it."""
+
+    def orphans() -> list[psutil.Process]:
+        found, began = [], psutil.Process().create_time()
+        for process in psutil.Process(adopter).children() if adopter else ():
+            # An older one is from the entry point that made itself `train`.
+            with contextlib.suppress(psutil.Error):
+                if process.pid != os.getpid() and process.create_time() > began:
+                    found.append(process)
+        return list(filter(is_alive, found))
+
+    _kill_all(lambda: marked(job) + orphans())
 
 
 def sweep_where(matches: Callable[[Mapping[str, str]], bool]) -> None:
+    _kill_all(partial(_find, matches))
+
+
+def _kill_all(find: Callable[[], list[psutil.Process]]) -> None:
     for _ in range(3):
-        if not (left := _find(matches)):
+        if not (left := find()):
             return
         # A worker may have variables of its own, or have overwritten them with a title.
         left += [child for process in left for child in descendants(process.pid)]

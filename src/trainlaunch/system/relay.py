@@ -9,9 +9,13 @@ import select
 import sys
 import termios
 import threading
-from typing import Callable, NamedTuple
+import time
+from typing import Callable, Sequence
 
-TRACEBACK = b"Traceback (most recent call last):"
+from trainlaunch.system.signals import stopped_at
+
+# These begin a traceback, and the dump of a Python that has crashed. Both are followed by "(".
+_TRACEBACK, _CRASH = b"Traceback (most recent call last):", b"Fatal Python error: "
 
 _CHUNK = 1 << 16
 _MEMORY = 1 << 15
@@ -70,9 +74,12 @@ def join_while_output_flows(
     return True
 
 
-class Awaited(NamedTuple):
-    text: bytes
-    seen: threading.Event
+def finish_relays(relays: Sequence[Relay], *, patient: bool) -> None:
+    for relay in relays:
+        relay.finish()
+    for relay in relays:
+        if not join_while_output_flows(relay.thread, lambda: not patient or bool(stopped_at())):
+            break
 
 
 class Relay:
@@ -83,24 +90,31 @@ class Relay:
         pipe: int,
         sink: Sink | None,
         tag: str | None,
-        awaited: Awaited | None = None,
-        on_output: Callable[[], None] | None = None,
+        awaited: tuple[bytes, Callable[[], None]] | None = None,
     ) -> None:
+        """``awaited`` is a text, and what to call when it first appears."""
         self._pipe = pipe
         self._sink = sink
         self._tag = None if tag is None else tag.encode()
         self._awaited = awaited
-        self._on_output = on_output
+        self._last_read = 0.0
+        self._is_writing = False
         self._lock = threading.Lock()
         self._open = True
-        self._unwritten = self._partial_line = self._tail = self._traceback = b""
+        self._unwritten = self._partial_line = self._tail = b""
+        self._kept = {_TRACEBACK: b"", _CRASH: b""}
         self._woken, self._wake = os.pipe()
         self.ended = threading.Event()
-        self.thread = threading.Thread(target=self._copy, daemon=True)
+        self.thread = threading.Thread(target=self._copy, name="relay", daemon=True)
         self.thread.start()
 
-    def evidence(self) -> tuple[str, str]:
-        """The last output and the last traceback, up to date even if the sink is blocked."""
+    @property
+    def last_output(self) -> float:
+        """A child that a blocked log holds back is not silent."""
+        return time.monotonic() if self._is_writing else self._last_read
+
+    def evidence(self) -> list[str]:
+        """The last output, traceback and crash dump, up to date even if the sink is blocked."""
         with self._lock:
             if self._open:
                 self._read_what_is_there()
@@ -109,7 +123,7 @@ class Relay:
             if len(tail) == _MEMORY:
                 # Half of a secret would escape masking.
                 tail = tail.partition(b"\n")[2] or tail[_MEMORY // 2 :]
-            return tail.decode(errors="replace"), self._traceback.decode(errors="replace")
+            return [text.decode(errors="replace") for text in (tail, *self._kept.values())]
 
     def finish(self) -> None:
         """Take what is in the pipe now, and end. A daemon may hold the pipe open for ever."""
@@ -133,8 +147,11 @@ class Relay:
                 if self._open and not self._read_what_is_there() and hung_up:
                     self._open = False
                 data, self._unwritten, more = self._unwritten, b"", self._open
-            if self._sink:
+            if self._sink and (data or not more):
+                self._is_writing = True
                 self._sink.write(data if self._tag is None else self._whole_lines(data, more))
+                self._is_writing = False
+                self._last_read = time.monotonic() if data else self._last_read
         for descriptor in (self._pipe, self._woken, self._wake):
             os.close(descriptor)
         self.ended.set()
@@ -145,24 +162,30 @@ class Relay:
             return False
         data = os.read(self._pipe, size)
         self._unwritten += data
-        if self._on_output:
-            self._on_output()
+        self._last_read = time.monotonic()
         if _CHUNK // 2 < size <= _CHUNK and sys.platform == "linux":
             # A flood: fewer, larger reads. Each user may enlarge only so many pipes.
             with contextlib.suppress(OSError):
                 fcntl.fcntl(self._pipe, _F_SETPIPE_SZ, _FLOOD_PIPE)
         recent = (self._tail[-_OVERLAP:] if size > _MEMORY else self._tail) + data
-        fresh = max(0, len(recent) - size - len(TRACEBACK))
-        # Looking for one byte is many times faster than for a phrase.
-        start = recent.rfind(TRACEBACK, fresh) if recent.find(b"(", fresh) >= 0 else -1
-        if start >= 0:
-            self._traceback = recent[start : start + _MEMORY]
-        elif self._traceback:
-            self._traceback += data[: _MEMORY - len(self._traceback)]
-        if self._awaited and self._awaited.text in recent:
-            self._awaited.seen.set()
+        self._keep_traceback(recent, data)
+        if self._awaited and self._awaited[0] in recent:
+            announce, self._awaited = self._awaited[1], None
+            announce()
         self._tail = recent[-_MEMORY:]
         return True
+
+    def _keep_traceback(self, recent: bytes, data: bytes) -> None:
+        """A launcher prints a traceback of its own after a rank's crash, so both are kept."""
+        fresh = max(0, len(recent) - len(data) - _OVERLAP // 8)
+        # Looking for one byte is many times faster than for a phrase.
+        may_have_one = recent.find(b"(", fresh) >= 0
+        for phrase, kept in self._kept.items():
+            start = recent.rfind(phrase, fresh) if may_have_one else -1
+            if start >= 0:
+                self._kept[phrase] = recent[start : start + _MEMORY]
+            elif kept:
+                self._kept[phrase] += data[: _MEMORY - len(kept)]
 
     def _whole_lines(self, data: bytes, more: bool) -> bytes:
         data = self._partial_line + data

@@ -49,7 +49,7 @@ def install_inspection() -> None:
     signal.signal(INSPECT, handle)
 
 
-def first_received_at() -> float | None:
+def stopped_at() -> float | None:
     return _received[0][1] if _received else None
 
 

@@ -1,8 +1,9 @@
+import copy
 import pickle
 
 import pytest
 
-from trainlaunch import Command, Failure, Plan
+from trainlaunch import Command, EntryPoint, Facts, Failure, Outcome, Plan
 
 
 def test_records_compare_copy_and_pickle():
@@ -30,3 +31,12 @@ def test_repr_shows_no_secret(load):
     env = load({"hf_token": "hush"}, {"SAGEMAKER_LAUNCHER_SECRET": "hush"})
     assert "algo-1" in repr(env)
     assert "hush" not in repr(env) + repr(Command("a", ["b"], {"TOKEN": "hush"}))
+
+
+def test_every_public_record_survives_pickling_and_deep_copying(load):
+    groups = [{"instance_group_name": "all", "hosts": ["algo-2", "algo-1"]}]
+    env = load({"lr": "0.10"}, {"TRAINLAUNCH_LOOPBACK": "100:/shared"}, instance_groups=groups)
+    entry = EntryPoint("t.py", "script", "/code", ["python"], env={"A": "b"})
+    for record in (env, entry, Plan([entry.command()]), Facts(), Outcome(Failure("a", "b"))):
+        assert pickle.loads(pickle.dumps(record)) == copy.deepcopy(record) == record
+    assert copy.deepcopy(env).port_on("algo-2", 7777) == 7887

@@ -1,0 +1,95 @@
+"""Which of the exceptions in a task's tree of processes made the task fail."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import Sequence
+
+from trainlaunch.diagnosis.tracebacks import Raised
+
+# What communication libraries say when it is a peer that has died.
+_ECHO = (
+    r"(?i)connection (closed|reset|refused|aborted|was (likely )?closed)|ConnectionResetError"
+    r"|broken ?pipe|socket closed|reset by peer|remote process exited|ncclRemoteError"
+    r"|NCCL communicator was aborted|HorovodInternalError|Horovod has been shut down"
+    r"|DistNetworkError|UnavailableError|Collective ops is aborted|MPI_ERR_(PROC|OTHER|INTERN)"
+    r"|Other MPI error|Fatal error in (internal_|P?MPI_)|gloo/transport|Failed to recv, got 0"
+    r"|(task|tasks) (is|are) unhealthy|coordination service"
+)
+# These say only that another process failed.
+_ABOUT_A_CHILD = (
+    r"[\w.]*(CalledProcessError|ChildFailedError|ProcessExitedException|ExecuteUserScriptError)\b"
+)
+# These may say the same in the user's own words, if they come at once.
+_VAGUE = r"(AssertionError|Exception|RuntimeError|ValueError)\b|(?![\w.]+(:|$))"
+_AT_ONCE_SECONDS = 3
+# torchrun gives the other ranks 30 s before it reports a failure.
+_LAUNCHER_SECONDS = 40
+
+
+def is_echo(text: str) -> bool:
+    return bool(re.search(_ECHO, text))
+
+
+def is_about_a_child(text: str) -> bool:
+    return bool(re.match(_ABOUT_A_CHILD, text))
+
+
+def find_culprit(raised: Sequence[Raised], exit_code: int, now: float) -> Raised | None:
+    """None if no exception explains the status."""
+    root = next((r for r in reversed(raised) if r.is_root), None)
+    others = [r for r in raised if r.chain and not r.is_root]
+    if root and not (root.text == "" or is_about_a_child(root.text) or re.match(_VAGUE, root.text)):
+        return root
+    end = root.time if root else now
+    ranks = [r for r in others if r.rank is not None and end - r.time < _LAUNCHER_SECONDS]
+    causes = [r for r in ranks if not (is_echo(r.text) or is_about_a_child(r.text))]
+    if causes and exit_code < 128 and not _has_own_words(root, ranks[-1]):
+        return causes[0]
+    # Follow the wrappers inwards, for as long as each only passes another's failure on.
+    culprit = root if root and root.chain else None
+    for inner in reversed(others):
+        outer = culprit or root
+        if outer is None:
+            leads_here = inner.status == exit_code
+        elif is_about_a_child(outer.text):
+            leads_here = inner.rank is None and _may_have_run(outer.text, inner.program)
+        else:
+            is_vague = outer is root and re.match(_VAGUE, outer.text)
+            leads_here = bool(is_vague) and outer.time - inner.time < _AT_ONCE_SECONDS
+            leads_here = leads_here and not _has_own_words(outer, inner)
+        if not leads_here:
+            break
+        culprit = inner
+    # A launcher knows better than a victim if a rank was killed.
+    if ranks and (culprit is None or (is_about_a_child(culprit.text) and not killed_rank(culprit))):
+        return ranks[0] if exit_code < 128 else culprit
+    return culprit
+
+
+def killed_rank(raised: Raised) -> tuple[int | None, int] | None:
+    """The rank, if known, and its status, from a launcher's report of a death without a word."""
+    if not is_about_a_child(raised.text):
+        return None
+    report = raised.text.rpartition("Root Cause")[2]
+    if found := re.search(r"(?s)rank +: (\d+) .*?exitcode +: (-\d+)", report):
+        return int(found[1]), int(found[2])
+    return None
+
+
+def _has_own_words(outer: Raised | None, inner: Raised) -> bool:
+    """Whether a script's error is more likely its own than a report of the other's."""
+    if outer is None or not outer.text or is_about_a_child(outer.text):
+        return False
+    reports_a_failure = r"(?i)AssertionError$|fail|exit|status|return ?code|non-?zero|\b(1|256)\b"
+    return outer.time - inner.time > _LAUNCHER_SECONDS or not re.search(
+        reports_a_failure, outer.text
+    )
+
+
+def _may_have_run(text: str, program: str) -> bool:
+    """``CalledProcessError`` quotes its command, which may be no Python at all."""
+    if "CalledProcessError" not in text:
+        return True
+    return bool(re.search(r"python|\.py\b|\b(ba)?sh\b", text)) or os.path.basename(program) in text

@@ -1,0 +1,1 @@
+"""All that a host decides, as pure code: ``HostPolicy.handle(event, now)`` gives actions."""

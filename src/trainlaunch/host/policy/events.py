@@ -1,0 +1,71 @@
+"""What the policy hears, besides the coordinator's messages."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from trainlaunch.model.outcome import Failure
+from trainlaunch.standalone.control import Message
+
+
+@dataclass(frozen=True)
+class Begin:
+    """The first event."""
+
+
+@dataclass(frozen=True)
+class Tick:
+    """Time has passed."""
+
+    #: When the script last printed, or was kept from it by a log that nobody reads.
+    last_output: float = 0
+
+
+@dataclass(frozen=True)
+class StopSignalled:
+    signal: int
+
+
+@dataclass(frozen=True)
+class StacksSignalled:
+    pass
+
+
+@dataclass(frozen=True)
+class Exited:
+    child: int
+    #: Negative for a signal.
+    status: int
+
+
+@dataclass(frozen=True)
+class ServiceReady:
+    child: int
+
+
+@dataclass(frozen=True)
+class Received:
+    """On the control socket."""
+
+    connection: int
+    message: Message
+
+
+@dataclass(frozen=True)
+class Disconnected:
+    connection: int
+
+
+@dataclass(frozen=True)
+class Reply:
+    """To a ``Request``."""
+
+    request: int
+    result: object
+
+
+@dataclass(frozen=True)
+class Errored:
+    """An action could not be carried out."""
+
+    failure: Failure

@@ -1,0 +1,340 @@
+"""The real host policies and the real coordinator, in a world of seeded faults and delays.
+
+Only the executor, the processes and the network are simulated. Time is a number, so a job that
+runs for minutes takes milliseconds.
+"""
+
+import heapq
+import itertools
+import math
+import random
+from functools import partial
+
+from trainlaunch import Command, Failure, Plan
+from trainlaunch.cluster import messages as m
+from trainlaunch.cluster.coordinator import Coordinator
+from trainlaunch.host.policy import actions as do
+from trainlaunch.host.policy import events as on
+from trainlaunch.host.policy.actions import Role
+from trainlaunch.host.policy.attempt import Host
+from trainlaunch.host.policy.host import HostPolicy
+from trainlaunch.host.policy.tree import Process
+from trainlaunch.model.outcome import CERTAIN, CIRCUMSTANCE, ENGINE, VICTIM
+from trainlaunch.model.plan import Ranks, Ssh
+from trainlaunch.model.settings import Settings
+from trainlaunch.standalone import control
+
+GRACE, HANG_TIMEOUT = 20, 50
+SHAPES = ("tasks", "servers", "mpirun", "torchrun", "leader")
+KEY = "ecdsa-sha2-nistp256 AAAA"
+
+
+class SimulatedProcess:
+    def __init__(self, host, order):
+        self.host, self.order, self.attempt = host, order, host.attempt
+        self.pid = next(host.world.ids)
+        self.status, self.stops, self.was_killed, self.watchers = None, 0, False, []
+        self.is_script = order.role in (Role.TASK, Role.RANK)
+        self.has_raised, self.save_seconds = False, None
+
+    def exit(self, status):
+        if self.status is None and not self.host.is_dead:
+            self.status, self.ended_at = status, self.host.world.now
+            self.host.post(on.Disconnected(self.pid))
+            self.host.post(on.Exited(self.order.child, status))
+            for watcher in self.watchers:
+                watcher()
+
+    def raise_and_stick(self):
+        if self.status is None:
+            self.has_raised = True
+            report = control.PythonFinished(1, [("KeyError", [])], True, is_uncaught=True)
+            self.host.post(on.Received(self.pid, report))
+
+    def stop(self):
+        self.stops += 1
+        if self.save_seconds is None:
+            self.exit(-15)
+        else:
+            self.host.world.later(self.save_seconds, self.exit, 0)
+
+
+class SimulatedHost:
+    def __init__(self, world, name):
+        self.world, self.name, self.is_leader = world, name, name == world.names[0]
+        self.policy = HostPolicy(Host(name, world.settings, self.is_leader, len(world.names) > 1))
+        self.processes, self.attempt, self.outcome, self.is_dead = {}, 0, None, False
+        self.steps_left, self.wake_at = world.dice.randrange(3), math.inf
+
+    def post(self, event, delay=None):
+        self.world.in_order(("queue", self.name), self.handle, event, delay=delay)
+
+    def handle(self, event):
+        if self.is_dead or self.outcome:
+            return
+        printing = any(p.is_script and p.status is None for p in self.processes.values())
+        self.last_output = self.world.now if printing and not self.world.hangs else 0
+        due = [on.Tick(self.last_output), event]
+        while due:
+            for action in self.policy.handle(due.pop(0), self.world.now):
+                due += self.perform(action) or []
+        # Only the watchdog needs the regular ticks.
+        tick = self.world.now + 1.9 if self.world.settings.hang_timeout else math.inf
+        wake_at = min(self.policy.next_deadline, tick)
+        if wake_at < self.wake_at or self.wake_at <= self.world.now:
+            self.wake_at = wake_at
+            self.world.later(wake_at - self.world.now, self.wake, wake_at)
+
+    def wake(self, time):
+        if time == self.wake_at:
+            self.wake_at = math.inf
+            self.handle(on.Tick(self.last_output))
+
+    def perform(self, action):
+        world = self.world
+        if isinstance(action, do.Request):
+            return self.answer(action.query, partial(on.Reply, action.id))
+        if isinstance(action, do.Send):
+            world.in_order(("up", self.name), world.receive, self.name, action.message)
+        elif isinstance(action, do.Signal):
+            for process in self.processes.values():
+                if process.pid in action.pids:
+                    self.kill(process) if action.signal == 9 else process.stop()
+        elif isinstance(action, (do.Kill, do.Terminate)):
+            if action.child in self.processes:
+                self.kill(self.processes[action.child])
+        elif isinstance(action, do.Answer):
+            world.release_proxy(self, action.status)
+        elif isinstance(action, do.Finish):
+            self.outcome, self.finished_at = action.outcome, world.now
+        return None
+
+    def kill(self, process):
+        process.was_killed |= process.status is None
+        self.world.later(self.world.delay(), process.exit, -9)
+
+    def answer(self, query, reply):
+        world, dice = self.world, self.world.dice
+        if isinstance(query, do.Spawn):
+            if world.fault("spawn"):
+                return [reply(Failure(self.name, "cannot start"))]
+            return [reply(self.spawn(query))]
+        if isinstance(query, do.Explain):
+            is_engine = self.processes[query.child].order.role is Role.ENGINE
+            doubt = ENGINE if is_engine else dice.choice([CERTAIN, CIRCUMSTANCE, VICTIM])
+            summary = f"{query.fault.name} in attempt {self.attempt}"
+            return [reply(Failure(self.name, summary, exit_code=query.status, doubt=doubt))]
+        if isinstance(query, do.Prepare):
+            self.attempt = query.attempt
+            self.post(reply(self.prepare()), delay=dice.random())
+        elif isinstance(query, do.Survey):
+            self.post(reply([self.describe(p) for p in self.alive()]))
+        elif isinstance(query, do.AwaitExit):
+            self.await_exit(query.pids, reply(None))
+        elif isinstance(query, do.CleanUp):
+            for process in self.alive():
+                process.was_killed = True
+                process.exit(-9)
+            self.post(reply(None), delay=dice.random())
+        else:
+            self.post(reply([]))
+        return None
+
+    def alive(self):
+        return [process for process in self.processes.values() if process.status is None]
+
+    def describe(self, process):
+        handler = "" if process.save_seconds is None else "train.py:1"
+        return Process(process.pid, 0, process.order.child, "python", True, handler)
+
+    def await_exit(self, pids, event):
+        awaited = [process for process in self.alive() if process.pid in pids]
+        if awaited:
+            awaited[0].watchers.append(partial(self.await_exit, pids, event))
+        else:
+            self.post(event)
+
+    def prepare(self):
+        if self.steps_left:
+            self.steps_left -= 1
+            return do.Step(Command("installing", ["pip"]), "requirements")
+        shape, script = self.world.shape, Command("script", ["script"])
+        server = Command("server", ["server"], ready_text="up", hosts_ranks=shape == "leader")
+        engine = Command("engine", ["engine"]) if self.is_leader or shape == "torchrun" else None
+        ranks, ssh = Ranks(script, engine, {}, True, "RANK", "SIZE"), Ssh("/job", 22)
+        plan = {
+            "tasks": Plan([script] * self.world.per_host),
+            "servers": Plan([script] * self.world.per_host, [server, server]),
+            "mpirun": Plan((), [] if self.is_leader else [server], ranks, ssh),
+            "torchrun": Plan(ranks=ranks),
+            "leader": Plan([script] if self.is_leader else [], [server], ssh=ssh),
+        }[shape]
+        return do.Planned(plan, m.Ready(self.name, KEY if plan.ssh else ""))
+
+    def spawn(self, order):
+        world, dice = self.world, self.world.dice
+        assert all(p.attempt == self.attempt for host in world.living() for p in host.alive())
+        process = self.processes[order.child] = SimulatedProcess(self, order)
+        if order.role is Role.STEP:
+            world.later(5 * dice.random(), process.exit, int(world.fault("step")))
+        elif order.role is Role.ENGINE:
+            world.run_engine(process)
+        elif order.role is Role.SERVICE:
+            self.post(on.ServiceReady(order.child), delay=dice.random())
+            if world.fault("service"):
+                world.later(10 * dice.random(), process.exit, dice.randrange(2))
+        else:
+            started = control.PythonStarted(process.pid, f"{order.child}@{self.name}")
+            self.post(on.Received(process.pid, started))
+            if not world.fault("no handler"):
+                process.save_seconds = 1000 if world.fault("slow save") else 10 * dice.random()
+            if world.fault("raise"):
+                world.later(10 * dice.random(), process.raise_and_stick)
+            elif not world.hangs:
+                world.later(20 * dice.random(), process.exit, 3 * world.fault("exit"))
+        return process.pid
+
+
+class World:
+    def __init__(self, seed):
+        dice = self.dice = random.Random(seed)
+        self.now, self.ids, self._due, self._last = 1000.0, itertools.count(1), [], {}
+        self.names = [f"host-{n}" for n in range(dice.randint(1, 4))]
+        self.shape, self.per_host = dice.choice(SHAPES), dice.randint(1, 2)
+        self.risk, self.faults = dice.choice([0, 0.02, 0.1]), []
+        self.hangs = self.fault("hang")
+        self.settings = Settings(
+            stop_grace=GRACE,
+            max_restarts=dice.choice([0, 0, 1, 3]),
+            hang_timeout=HANG_TIMEOUT if self.hangs or dice.random() < 0.1 else 0,
+            quiet_notice=0,
+        )
+        self.coordinator = Coordinator(self.names, self.settings)
+        self.hosts = [SimulatedHost(self, name) for name in self.names]
+        self.was_stopped_running = False
+        self._engines, self._is_ticking = {}, False
+        for host in self.hosts:
+            host.post(on.Begin(), delay=3 * dice.random())
+            if dice.random() < 0.15:
+                self.faults.append("stop")
+                self.later(3 + 30 * dice.random(), host.post, on.StopSignalled(15))
+            if self.fault("lost"):
+                self.later(40 * dice.random(), self.lose, host)
+
+    def fault(self, name):
+        happens = self.dice.random() < self.risk
+        if happens:
+            self.faults.append(name)
+        return happens
+
+    def delay(self):
+        return self.dice.choice([0, 0.001, 0.01, 0.3]) * self.dice.random()
+
+    def later(self, seconds, call, *arguments):
+        if seconds < math.inf:
+            heapq.heappush(self._due, (self.now + seconds, next(self.ids), call, arguments))
+
+    def in_order(self, channel, call, *arguments, delay=None):
+        """A queue or a connection delays what it carries, but keeps the order."""
+        arrival = self.now + (self.delay() if delay is None else delay)
+        arrival = self._last[channel] = max(arrival, self._last.get(channel, 0))
+        heapq.heappush(self._due, (arrival, next(self.ids), call, arguments))
+
+    def living(self):
+        return [host for host in self.hosts if not host.is_dead]
+
+    def receive(self, name, message):
+        if not self.hosts[0].is_dead:
+            self.announce(self.coordinator.receive(name, message, self.now))
+
+    def tick(self):
+        self._is_ticking = False
+        if not self.hosts[0].is_dead:
+            self.announce(self.coordinator.tick(self.now))
+
+    def announce(self, news):
+        for message in news:
+            if isinstance(message, m.Stop):
+                self.was_stopped_running = self.coordinator.started
+            for host in self.hosts:
+                self.in_order(("down", host.name), host.post, message)
+        if not (self._is_ticking or self.coordinator.verdict):
+            self._is_ticking = True
+            self.later(0.5, self.tick)
+
+    def lose(self, host):
+        if host.outcome:
+            return
+        host.is_dead = True
+        failure = Failure(host.name, "lost", phase="link")
+        if not host.is_leader:
+            self.in_order(("up", host.name), self.report_loss, failure)
+        elif not self.coordinator.verdict:
+            for other in self.hosts:
+                self.in_order(("down", other.name), other.post, m.LinkLost(failure))
+
+    def report_loss(self, failure):
+        if not self.hosts[0].is_dead:
+            self.announce(self.coordinator.lose(failure, self.now))
+
+    def run_engine(self, engine):
+        hosts = self.hosts if self.shape == "mpirun" else [engine.host]
+        self._engines[engine.host] = [engine, len(hosts) * self.per_host]
+        if self.fault("engine"):
+            self.later(5 * self.dice.random(), engine.exit, self.dice.randrange(2))
+        for host, local in itertools.product(hosts, range(self.per_host)):
+            rank = self.hosts.index(host) * self.per_host + local
+            variables = {"RANK": str(rank), "SIZE": str(len(self.hosts) * self.per_host)}
+            self.later(self.dice.random(), self.start_proxy, engine, host, variables)
+
+    def start_proxy(self, engine, host, variables):
+        if engine.status is None and not engine.was_killed and host.attempt == engine.attempt:
+            connection = next(self.ids)
+            host.handle(on.Received(connection, control.RankRequest(variables, [])))
+            engine.watchers.append(partial(host.post, on.Disconnected(connection)))
+
+    def release_proxy(self, host, status):
+        entry = self._engines[self.hosts[0] if self.shape == "mpirun" else host]
+        entry[1] -= 1
+        if status or not entry[1]:
+            self.later(self.dice.random(), entry[0].exit, status)
+
+    def run(self):
+        while not all(host.outcome for host in self.living()):
+            assert self._due and self.now < 1600, "the job hangs"
+            self.now, _, call, arguments = heapq.heappop(self._due)
+            call(*arguments)
+        return self
+
+    def check(self):
+        hosts = self.living()
+        if not hosts:
+            return
+        outcomes = {host.outcome for host in hosts}
+        if self.hosts[0].is_dead:
+            # With no leader, each host may know a better cause than the others.
+            assert len({outcome.succeeded for outcome in outcomes}) == 1
+        else:
+            assert len(outcomes) == 1, "the hosts disagree"
+        assert not any(host.alive() for host in hosts), "a process is left"
+        last = max(host.attempt for host in self.hosts)
+        scripts = [p for host in self.hosts for p in host.processes.values() if p.is_script]
+        final = [process for process in scripts if process.attempt == last]
+        assert last <= self.settings.max_restarts
+        assert all(process.stops <= 1 for process in scripts), "a stop came twice"
+        if hosts[0].outcome.succeeded:
+            expected = 1 if self.shape == "leader" else len(self.hosts) * self.per_host
+            assert [process.status for process in final] == [0] * expected, "false success"
+            assert not any(process.has_raised for process in final), "false success"
+        else:
+            assert self.faults, "a healthy job has failed"
+        if self.was_stopped_running and not self.hosts[0].is_dead:
+            for process in final:
+                is_quick = process.save_seconds is not None and process.save_seconds < GRACE
+                if is_quick and process.was_killed and not process.has_raised:
+                    raise AssertionError("a checkpoint was cut short")
+        if "stop" not in self.faults and not self.hangs:
+            for process in final:
+                if process.status and not process.was_killed:
+                    slowest = max(host.finished_at for host in hosts)
+                    assert slowest - process.ended_at < 20, "a failure did not end the job soon"

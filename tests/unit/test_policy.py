@@ -1,0 +1,141 @@
+"""Single rules of a host's policy, and the loop around it."""
+
+import queue
+
+import pytest
+
+from policy_driver import SCRIPT, Driver, under_an_engine
+from trainlaunch import Failure, Outcome, Plan
+from trainlaunch.cluster import messages as m
+from trainlaunch.host.loop import run_host
+from trainlaunch.host.policy import actions as do
+from trainlaunch.host.policy import events as on
+from trainlaunch.host.policy.attempt import Host
+from trainlaunch.host.policy.host import HostPolicy, Phase
+from trainlaunch.model.settings import Settings
+from trainlaunch.standalone import control
+
+
+def failed(summary, status=1):
+    return m.Failed(Failure("a", summary, exit_code=status))
+
+
+def with_ranks(count, **options):
+    """The engine is child 1, and rank n is child n + 2."""
+    host = Driver(under_an_engine(**options), stop_grace=20)
+    for rank in range(count):
+        host.rank(rank)
+    return host
+
+
+def test_the_engine_learns_of_no_exit_during_a_stop():
+    host = with_ranks(2)
+    assert do.Answer(0, 0) in host.exit(2)
+    assert do.Signal(frozenset([103]), 15) in host.hear(m.Stop(15))
+    assert host.exit(1, 1) == host.hear(on.Disconnected(1)) == []
+    assert host.exit(3) == [m.Saved(1), m.Done(True, 2, 2)]
+
+
+def test_ranks_that_never_started_are_no_success():
+    assert with_ranks(0).exit(1) == [failed("NO_RANKS 1")]
+    stopped = failed("stopped by SIGTERM before the script had started", 143)
+    assert stopped in with_ranks(0).hear(m.Stop(15))
+
+
+def test_a_stop_before_a_failed_rank_is_restarted_does_not_count_that_rank():
+    host = with_ranks(1, restarts=True)
+    assert do.Answer(0, 3) in host.exit(2, 3)
+    assert host.hear(m.Stop(15))[-1] == m.Done(True, 0, 2)
+
+
+def test_the_end_of_the_grace_kills_and_blames_once():
+    host = with_ranks(1)
+    host.hear(m.Stop(15))
+    assert host.wait(19.5) == []
+    actions = host.wait(1)
+    assert do.Kill(2) in actions
+    assert actions[-2:] == [failed("OVERDUE 2"), m.Done(True, 1, 2)]
+    assert host.exit(2, -9) == []
+
+
+def test_a_follower_is_not_done_before_the_leaders_engine_is():
+    host = Driver(under_an_engine(here=False), is_leader=False)
+    host.rank(1)
+    assert m.Done(False) not in host.exit(1)
+    assert host.hear(m.LeaderDone()) == [m.Done(False)]
+
+
+def test_an_engine_that_reports_success_while_a_rank_runs_is_not_believed():
+    host = Driver(under_an_engine(here=False), is_leader=False)
+    host.rank(1)
+    (report,) = host.hear(m.LeaderDone())
+    assert "before this host's ranks had ended" in report.failure.summary
+
+
+def test_without_a_leader_a_host_still_lets_its_script_save():
+    host, lost = Driver(is_leader=False), Failure("b", "lost")
+    host.hear(m.Stop(15))
+    assert host.hear(m.LinkLost(lost)) == host.wait(60) == []
+    assert host.exit(1)[-1] == do.Finish(Outcome(lost, stopped=True))
+
+
+def test_a_verdict_overtakes_a_restart():
+    host, cause = Driver(max_restarts=1), Failure("b", "KeyError")
+    assert host.hear(m.Restart(1, cause)) == [do.Kill(1)]
+    host.hear(m.Verdict(False, cause, False))
+    assert host.policy.phase is Phase.ENDING
+    assert host.exit(1, -9) == [do.Finish(Outcome(cause))]
+
+
+def test_a_process_that_cannot_be_killed_does_not_hold_the_job():
+    host, cause = Driver(), Failure("b", "KeyError")
+    host.hear(m.Verdict(False, cause, False))
+    assert host.wait(2) == [do.Finish(Outcome(cause))]
+
+
+def test_what_has_no_rule_is_an_error():
+    with pytest.raises(TypeError, match="no rule for Ready"):
+        Driver().hear(m.Ready())
+    host = Driver()
+    host.say(7, control.PythonStarted(101, "1@a"))
+    with pytest.raises(TypeError, match="no rule for PythonState"):
+        host.say(7, control.PythonState(""))
+
+
+def test_the_loop_keeps_the_policys_deadlines_on_the_clock_that_it_is_given():
+    class World:
+        """The script ignores the stop, and the host is its own coordinator."""
+
+        now, killed_at = 0, None
+
+        def __init__(self):
+            self.events = []
+
+        def get(self, timeout):
+            if self.events:
+                return self.events.pop(0)
+            self.now += timeout
+            raise queue.Empty
+
+        def last_output(self):
+            return 0
+
+        def perform(self, action, now):
+            query, message = getattr(action, "query", None), getattr(action, "message", None)
+            if isinstance(message, m.Ready):
+                self.events += [m.Start(), on.StopSignalled(15)]
+            elif isinstance(message, m.Failed):
+                self.events.append(m.Verdict(False, message.failure, True))
+            elif isinstance(action, do.Kill):
+                self.killed_at = self.killed_at or self.now
+            results = {
+                do.Prepare: do.Planned(Plan([SCRIPT]), m.Ready()),
+                do.Spawn: 101,
+                do.Survey: [],
+                do.Explain: Failure("a", "overdue"),
+            }
+            return [on.Reply(action.id, results.get(type(query)))] if query else []
+
+    world = World()
+    outcome = run_host(HostPolicy(Host("a", Settings())), world, world, lambda: world.now)
+    assert (outcome.cause.summary, world.killed_at) == ("overdue", pytest.approx(110))
