@@ -10,7 +10,6 @@ import pytest
 from harness import write_files
 from trainlaunch import EntryPoint, Facts, LaunchError, choose_runner, tf_config
 from trainlaunch.platforms.toolkit import SWITCHES
-from trainlaunch.runners.probes import has_efa_device
 from trainlaunch.runners.tensorflow import TensorFlowDefaults
 from trainlaunch.standalone import RANK_PROXY
 
@@ -125,28 +124,47 @@ def test_bad_options(load, hyperparameters, message):
 
 
 @pytest.mark.parametrize(
-    "instance, detected, expected",
+    "instance, expected",
     [
-        ("ml.c5.xlarge", False, [None, None, None]),
-        ("ml.g5.48xlarge", False, ["efa", "simple", None]),
-        ("ml.p5e.48xlarge", False, ["efa", "simple", "1"]),
-        ("ml.p9.future", True, ["efa", "simple", None]),
+        ("ml.c5.xlarge", [None, None, None]),
+        ("ml.g5.48xlarge", ["efa", "simple", None]),
+        ("ml.p5e.48xlarge", ["efa", "simple", "1"]),
+        ("ml.p9.future", [None, None, None]),
     ],
 )
-def test_efa(load, instance, detected, expected):
+def test_efa(load, instance, expected):
     variables = plan(
-        load(on("mpi"), current_instance_type=instance), has_efa=detected
+        load(on("mpi"), current_instance_type=instance)
     ).ranks.command.env
     assert [
         variables.get(name) for name in ("FI_PROVIDER", "NCCL_PROTO", "FI_EFA_USE_DEVICE_RDMA")
     ] == expected
 
 
-@pytest.mark.parametrize("driver", ["efa", "mlx5_core"])
-def test_efa_is_detected_by_its_driver(tmp_path, driver):
-    (tmp_path / "rdmap0/device").mkdir(parents=True)
-    (tmp_path / "rdmap0/device/driver").symlink_to(f"/sys/bus/pci/drivers/{driver}")
-    assert has_efa_device(str(tmp_path)) == (driver == "efa")
+@pytest.mark.parametrize(
+    "option, inherited, expected",
+    [
+        ("LD_LIBRARY_PATH=/x:$LD_LIBRARY_PATH", "/image", "/x:/image"),
+        ("LD_LIBRARY_PATH=${LD_LIBRARY_PATH}:/x", "", "/x"),
+        ("PASSWORD=pa$$word$(id)", "", "pa$$word$(id)"),
+    ],
+)
+def test_variables_in_an_x_option_are_expanded_without_a_shell(load, option, inherited, expected):
+    variables = {"LD_LIBRARY_PATH": inherited} if inherited else {}
+    planned = plan(load(on("mpi", **{OPTIONS: f"-x {option}"}), variables))
+    assert planned.ranks.command.env[option.partition("=")[0]] == expected
+
+
+def test_under_leader_no_nccl_variable_names_this_host(load):
+    given = {"sagemaker_launcher_distribution": "leader", "sagemaker_launcher_framework": "pytorch"}
+    (script,) = plan(load(given)).tasks
+    assert ("NCCL_HOSTID" in script.env, script.env["NCCL_SOCKET_IFNAME"]) == (False, "eth0")
+
+
+@pytest.mark.parametrize("switch", ["multi_worker_mirrored_strategy", "parameter_server"])
+def test_tensorflows_modes_tell_nccl_the_interface(load, switch):
+    (script,) = plan(load(on(switch, sagemaker_launcher_framework="tensorflow"))).tasks
+    assert script.env["NCCL_SOCKET_IFNAME"] == "eth0"
 
 
 @pytest.mark.parametrize("switch", ["smdataparallel", "pytorch_ddp"])
@@ -279,7 +297,7 @@ def test_tf_config():
 @pytest.mark.parametrize(
     "files, warning",
     [
-        ({}, "saved no model"),
+        ({}, None),
         ({"m.h5": ""}, "no saved_model.pb"),
         ({"x/saved_model.pb": ""}, "version number"),
         ({"1/saved_model.pb": ""}, None),

@@ -12,6 +12,8 @@ from typing import Sequence
 
 from trainlaunch.cluster import messages as m
 from trainlaunch.cluster.watchdog import Watchdog
+from trainlaunch.cluster.slots import odd_host
+from trainlaunch.diagnosis.culprit import after_early_exit
 from trainlaunch.model.outcome import CERTAIN, VICTIM, Failure
 from trainlaunch.model.settings import Settings
 
@@ -21,6 +23,15 @@ DOUBT_SECONDS = 1.5
 REPORT_SECONDS = 5
 # A script that outlives a rank's exception by this long has dealt with it.
 SUSPECT_SECONDS = 40
+# How long a job that has failed for good waits for a host that is cut off.
+PARTITION_SECONDS = 10
+
+
+def partition_patience(settings: Settings, restarts: int) -> float:
+    """How long a failure waits for a host that is cut off. A restart is worth a longer wait."""
+    if restarts < settings.max_restarts:
+        return settings.peer_timeout or 60
+    return PARTITION_SECONDS
 
 
 @dataclass
@@ -33,8 +44,13 @@ class _Attempt:
     cause: Failure | None = None
     #: When the verdict is given, whatever is still unknown.
     deadline: float = math.inf
+    failed_at: float = math.inf
     suspect: Failure | None = None
     suspected_at: float = -math.inf
+    #: The first task or rank to exit 0, with its host and the time.
+    first_left: tuple[str, m.Left, float] | None = None
+    ranks_left: set[int | None] = field(default_factory=set)
+    may_have_model: bool = False
     #: What the hosts have reported after a stop.
     saved: dict[str, int] = field(default_factory=dict)
     ranks: int = 0
@@ -61,10 +77,6 @@ class Coordinator:
     @property
     def started(self) -> bool:
         return self._attempt.started
-
-    @property
-    def doubting(self) -> bool:
-        return self._attempt.cause is not None and not self._stop
 
     def awaited(self) -> list[str]:
         if self.started:
@@ -98,6 +110,16 @@ class Coordinator:
         self._record(failure, now)
         return self.tick(now)
 
+    def note_unreachable(self, suspicions: Sequence[Failure], now: float) -> None:
+        """While a host is cut off, a doubtful failure waits: that host may know the cause."""
+        attempt = self._attempt
+        if not (suspicions and attempt.cause) or self._stop:
+            return
+        if now - attempt.failed_at < partition_patience(self._settings, self._restarts):
+            attempt.deadline = now + DOUBT_SECONDS
+        else:
+            self._record(suspicions[0], now)
+
     def tick(self, now: float) -> list[m.ToHosts]:
         if not self.verdict:
             self._watch(now)
@@ -105,6 +127,10 @@ class Coordinator:
                 self._decide(now)
         news, self._news = self._news, []
         return news
+
+    @property
+    def _restarts(self) -> int:
+        return self._restart.number if self._restart else 0
 
     def _new_attempt(self) -> _Attempt:
         return _Attempt(set(self._hosts), Watchdog(self._hosts, self._settings.hang_timeout))
@@ -118,8 +144,7 @@ class Coordinator:
             attempt.ready[host] = message
             everyone = len(attempt.ready) == len(self._hosts)
             if everyone and not (attempt.started or attempt.cause or self._stop):
-                attempt.started = True
-                self._news.append(m.Start())
+                self._start(now)
         elif isinstance(message, m.Done):
             self._done(host, message)
         elif isinstance(message, m.Failed):
@@ -128,13 +153,33 @@ class Coordinator:
             if message.failure.doubt < VICTIM and not self._suspect(now):
                 attempt.suspect, attempt.suspected_at = message.failure, now
         elif isinstance(message, m.Retried):
-            attempt.suspect = None
+            attempt.suspect = attempt.first_left = None
+            attempt.ranks_left.clear()
+        elif isinstance(message, m.Left):
+            self._left(host, message, now)
         elif isinstance(message, m.Saved):
             self._saved(host, message.processes)
         elif isinstance(message, (m.Quiet, m.StacksRequested, m.Stacks)):
             self._news += attempt.watchdog.receive(host, message, now)
         else:
             raise TypeError(f"the coordinator did not expect {message!r} from {host}")
+
+    def _start(self, now: float) -> None:
+        if odd := odd_host({host: self.ready[host] for host in self._hosts}):
+            self._record(odd, now)
+        else:
+            self._attempt.started = True
+            self._news.append(m.Start())
+
+    def _left(self, host: str, left: m.Left, now: float) -> None:
+        attempt = self._attempt
+        # Whoever leaves after a failure is no cause of it.
+        if not (attempt.first_left or attempt.cause):
+            attempt.first_left = host, left, now
+        if left.world_size:
+            attempt.ranks_left.add(left.rank)
+            if len(attempt.ranks_left) == left.world_size:
+                self._news.append(m.AllRanksLeft())
 
     def _begin_stop(self, number: int, now: float) -> None:
         if self._stop:
@@ -156,6 +201,7 @@ class Coordinator:
         attempt = self._attempt
         if host in attempt.busy and done.stopping == bool(self._stop):
             attempt.busy.remove(host)
+            attempt.may_have_model |= done.may_have_model
             attempt.ranks += done.ranks
             attempt.world_size = max(attempt.world_size, done.world_size)
             if host == self._hosts[0] and attempt.busy and not self._stop:
@@ -165,6 +211,7 @@ class Coordinator:
         attempt = self._attempt
         if attempt.cause is None or failure.doubt < attempt.cause.doubt:
             attempt.cause = failure
+        attempt.failed_at = min(attempt.failed_at, now)
         if not self._stop:
             attempt.deadline = min(attempt.deadline, now + DOUBT_SECONDS)
 
@@ -207,13 +254,27 @@ class Coordinator:
         elif not cause and self._stop and attempt.ranks < attempt.world_size:
             summary = "stopped before every rank had started, or restarted after a failure"
             cause = Failure(self._hosts[0], summary, exit_code=128 + self._stop.signal)
-        restarts = self._restart.number if self._restart else 0
-        may_restart = restarts < self._settings.max_restarts and not (self._stop or self._lost)
+        elif not (cause or self._stop or attempt.may_have_model):
+            cause = self._miss_model()
+        elif cause and attempt.first_left and not self._stop:
+            host, left, time = attempt.first_left
+            if not left.world_size or len(attempt.ranks_left) < left.world_size:
+                cause = after_early_exit(cause, host, left.name, left.rank, now - time)
+        may_restart = self._restarts < self._settings.max_restarts and not (self._stop or self._lost)
         if cause and cause.phase == "run" and attempt.started and may_restart:
-            self._restart = m.Restart(restarts + 1, cause)
+            self._restart = m.Restart(self._restarts + 1, cause)
             self._clearing = set(self._hosts)
             self._attempt = self._new_attempt()
             self._news.append(self._restart)
         else:
             self.verdict = m.Verdict(cause is None, cause, bool(self._stop))
             self._news.append(self.verdict)
+
+    def _miss_model(self) -> Failure | None:
+        where = self._hosts[0] if len(self._hosts) == 1 else "any host"
+        text = f"saved no model on {where}, so there is none to deploy"
+        if self._settings.require_model:
+            remedy = "Save it in the folder that SM_MODEL_DIR names."
+            return Failure(self._hosts[0], f"the script {text} (require_model)", remedy, phase="end")
+        self._news.append(m.Note(f"The script {text}"))
+        return None

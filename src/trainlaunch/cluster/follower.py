@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import errno
+import math
 import os
 import socket
 
 from trainlaunch.cluster import link, names, wire
 from trainlaunch.cluster import messages as m
-from trainlaunch.cluster.coordinator import REPORT_SECONDS
+from trainlaunch.cluster.coordinator import REPORT_SECONDS, partition_patience
 from trainlaunch.cluster.link import Connection, Link, Tie
 from trainlaunch.model.outcome import Failure
 
@@ -18,7 +20,7 @@ _FIRST_RETRY_SECONDS = 0.02
 
 
 class Follower(Link):
-    """When the leader falls silent it dials again, and carries on over the new connection.
+    """After a silence or a reset it dials again, and carries on over the new connection.
 
     TCP doubles its wait at each retransmission. On the old connection, a partition that ends just
     inside peer_timeout would be followed by as long a silence again. Each direction waits by
@@ -43,6 +45,8 @@ class Follower(Link):
         #: How long the leader may be silent. It gets shorter once the job is known to be ending.
         self._patience = tie.silence_limit
         self._join_by = tie.settings.join_timeout
+        self._redial_by = math.inf
+        self._restarts = 0
 
     def waiting_for(self) -> str:
         if not self._current:
@@ -57,7 +61,8 @@ class Follower(Link):
         if isinstance(message, m.StopRequested):
             self._patience = min(self._patience, self.tie.settings.stop_grace + REPORT_SECONDS)
         elif isinstance(message, m.Failed):
-            self._patience = min(self._patience, link.LINGER_SECONDS)
+            patience = partition_patience(self.tie.settings, self._restarts)
+            self._patience = min(self._patience, patience + link.RECONNECT_SECONDS)
             self._join_by = min(self._join_by, self.now + link.LINGER_SECONDS - link.PING_SECONDS)
 
     def on_frame(self, connection: Connection, frame: wire.Frame) -> None:
@@ -73,6 +78,7 @@ class Follower(Link):
             self._started = True
         elif isinstance(message, m.Restart):
             self._started, self._patience = False, self.tie.silence_limit
+            self._restarts = message.number
         elif isinstance(message, m.Verdict):
             self.finished = True
         self.deliver(message)
@@ -82,6 +88,9 @@ class Follower(Link):
             self._try_again(str(error or "it closed the connection"))
         elif error:
             self._give_up(Failure(self._leader, f"lost this host: {error}"))
+        elif connection.was_reset:
+            self._needs_connection, self._redial_by = True, self.now + link.REDIAL_SECONDS
+            self.next_tick = self.now
         else:
             self._give_up(link.closed(self._leader))
 
@@ -89,6 +98,8 @@ class Follower(Link):
         silence = self.now - self._heard
         if not self._current and self.now >= self._join_by:
             self._give_up(self._never_joined())
+        elif self.now >= self._redial_by:
+            self._give_up(link.closed(self._leader))
         elif self._current and silence > self._patience:
             self._give_up(self.tie.silent(self._leader, timed_out=silence > self.tie.silence_limit))
         else:
@@ -152,7 +163,10 @@ class Follower(Link):
 
     def _dialled(self, result: tuple[socket.socket, str] | str) -> None:
         self._dialling = False
-        if isinstance(result, str):
+        if result == os.strerror(errno.ECONNREFUSED) and self._redial_by < math.inf:
+            # Its host answers, so it is the launcher that has gone.
+            self._give_up(link.closed(self._leader))
+        elif isinstance(result, str):
             self._try_again(result)
         elif self.finished:
             result[0].close()
@@ -199,6 +213,7 @@ class Follower(Link):
                 self.drop(self._current)
             self._current, self._attempt, self._heard = connection, None, self.now
             self._needs_connection, self._retry_seconds = False, _FIRST_RETRY_SECONDS
+            self._redial_by = math.inf
             connection.ping()
             for number, message in enumerate(self._said):
                 connection.send({**wire.to_frame(message), "n": number})

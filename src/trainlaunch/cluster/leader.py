@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import selectors
 import socket
 from functools import partial
 
 from trainlaunch.cluster import link, names, wire
-from trainlaunch.cluster.coordinator import Coordinator
+from trainlaunch.cluster.coordinator import PARTITION_SECONDS, Coordinator
 from trainlaunch.cluster.link import Connection, Link, Tie
 from trainlaunch.cluster.messages import Member, Start, ToCoordinator, ToHosts, Verdict
 from trainlaunch.model.errors import LaunchError, setting_key
@@ -26,6 +27,7 @@ class _Peer:
         self.connection = connection
         self.heard = heard
         self.received = 0
+        self.redial_by = math.inf
         #: The connection that this one replaced. The follower may still be reading it.
         self.retired: Connection | None = None
 
@@ -42,7 +44,8 @@ class Leader(Link):
         self._handshakes_from: dict[str, list[Connection]] = {}
         self._lookups: dict[str, list[Connection]] = {}
         self._said: list[wire.Frame] = []
-        self._leave_at = float("inf")
+        self._decided_at = math.inf
+        self._patience = 0.0
         if self._listener:
             self.selector.register(self._listener, selectors.EVENT_READ, self._accept)
 
@@ -75,6 +78,9 @@ class Leader(Link):
             self._refuse(connection, str(error or ""), final=True)
         elif error:
             self._lose(Failure(connection.host, f"lost this host: {error}"))
+        elif connection.was_reset:
+            self._peers[connection.host].redial_by = self.now + link.REDIAL_SECONDS
+            self.next_tick = self.now
         else:
             self._lose(link.closed(connection.host))
 
@@ -82,19 +88,24 @@ class Leader(Link):
         for connection in list(self._handshakes):
             if self.now - connection.opened > _HANDSHAKE_SECONDS:
                 self._refuse(connection, "")
+        unreachable = []
         for host, peer in list(self._peers.items()):
             silence = self.now - peer.heard
             if silence > self.tie.silence_limit:
                 self._lose(self.tie.silent(host))
-                continue
-            peer.connection.ping()
-            if silence > link.QUIET_SECONDS and self._coordinator.doubting:
-                self._suspect(self.tie.silent(host, timed_out=False))
+            elif self.now >= peer.redial_by:
+                self._lose(link.closed(host))
+            else:
+                peer.connection.ping()
+                if silence > link.UNREACHABLE_SECONDS or peer.redial_by < math.inf:
+                    unreachable.append(self.tie.silent(host, timed_out=False))
+        self._coordinator.note_unreachable(unreachable, self.now)
         if self._absent and self.now >= self.tie.settings.join_timeout:
             self._suspect(self._never_joined())
             self._absent.clear()
         self._announce(self._coordinator.tick(self.now))
-        self.finished |= self.now >= self._leave_at
+        waited = self.now - self._decided_at
+        self.finished |= waited >= (self._patience if self._peers else 0) + link.LINGER_SECONDS
         return link.PING_SECONDS
 
     def on_finished(self) -> None:
@@ -113,9 +124,10 @@ class Leader(Link):
                 addresses = {host: peer.connection.address for host, peer in self._peers.items()}
                 message = Start(tuple(Member(h, addresses.get(h, ""), ready[h]) for h in ready))
             elif isinstance(message, Verdict):
-                # A follower that misses a success would fail, so sit out a short partition.
-                patience = (self.tie.settings.peer_timeout or 60) if message.succeeded else 0
-                self._leave_at = self.now + patience + link.LINGER_SECONDS - link.PING_SECONDS
+                # A follower that misses the verdict would blame us, so sit out a short partition.
+                long = self.tie.settings.peer_timeout or 60
+                self._patience = long if message.succeeded else PARTITION_SECONDS
+                self._decided_at = self.now - link.PING_SECONDS
             self.deliver(message)
         # Followers hang up when they have the verdict.
         if self._coordinator.verdict and not self._peers and not self._absent:
@@ -203,6 +215,7 @@ class Leader(Link):
                 self.drop(peer.retired)
             self.unwatch(peer.connection)
             peer.retired, peer.connection, peer.heard = peer.connection, connection, self.now
+            peer.redial_by = math.inf
         elif connection.host in self._absent:
             del self._absent[connection.host]
             self._peers[connection.host] = _Peer(connection, self.now)

@@ -33,7 +33,11 @@ PING_SECONDS = 0.5
 RECONNECT_SECONDS = 2.5
 # A peer that has been quiet for this long is in trouble, though not yet lost.
 QUIET_SECONDS = 2.5
-# How long a host that knows the job has failed stays to tell those that it has not reached.
+# A peer that has missed two pings may be cut off, and have news of its own.
+UNREACHABLE_SECONDS = 1.25
+# How long a follower has to come back after its connection was reset.
+REDIAL_SECONDS = 3.5
+# How long a host that knows the job has failed stays to tell those that have not joined.
 LINGER_SECONDS = 3
 
 _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
@@ -81,6 +85,8 @@ class Connection:
         self.codec = wire.Codec()
         #: Who it claims to be, and the handshake's next frame.
         self.host = self.session = self.expecting = ""
+        #: It did not end as it does when the other side closes it or dies.
+        self.was_reset = False
         self._unsent = b""
 
     def send(self, frame: wire.Frame, *, signed: bool = True) -> None:
@@ -95,9 +101,12 @@ class Connection:
 
     def flush(self) -> None:
         # Reading finds a dead peer. Acting here could drop a verdict that is waiting to be read.
-        with contextlib.suppress(OSError):
+        try:
             if self._unsent:
                 self._unsent = self._unsent[self.socket.send(self._unsent, _NO_SIGNAL) :]
+        except OSError as error:
+            # The system reports a reset only once.
+            self.was_reset |= not isinstance(error, (BlockingIOError, BrokenPipeError))
 
 
 class Link:
@@ -217,7 +226,7 @@ class Link:
         except BlockingIOError:
             return
         except OSError:
-            data = b""
+            data, connection.was_reset = b"", True
         error = None
         try:
             for frame in connection.codec.decode(data):

@@ -39,6 +39,9 @@ class Ready(Record):
 
     hostname: str = ""
     host_key: str = ""
+    #: How many processes its plan takes every host to have, if that matters, and its GPUs.
+    slots: Optional[int] = None
+    gpus: int = 0
 
     def __post_init__(self) -> None:
         if self.host_key:
@@ -68,6 +71,8 @@ class Done(Record):
     #: After a stop the engine's word counts for nothing, so the hosts' ranks must add up.
     ranks: int = 0
     world_size: int = 0
+    #: False only if it has looked for a model, and found none.
+    may_have_model: bool = True
 
 
 @dataclass(frozen=True)
@@ -80,6 +85,16 @@ class Suspected(Record):
     """A rank of the script's own launcher has raised. If the script now fails, this is why."""
 
     failure: Failure
+
+
+@dataclass(frozen=True)
+class Left(Record):
+    """A task or a rank has exited 0."""
+
+    name: str
+    rank: Optional[int]
+    #: For an engine's rank; else 0.
+    world_size: int = 0
 
 
 @dataclass(frozen=True)
@@ -117,6 +132,7 @@ ToCoordinator = Union[
     Done,
     Failed,
     Suspected,
+    Left,
     Retried,
     Cleared,
     Quiet,
@@ -161,6 +177,11 @@ class Stop(Record):
 @dataclass(frozen=True)
 class AllSaved(Record):
     processes: int
+
+
+@dataclass(frozen=True)
+class AllRanksLeft(Record):
+    """So the engines have nothing more to do."""
 
 
 @dataclass(frozen=True)
@@ -210,7 +231,7 @@ class Verdict(Record):
 
 
 ToHosts = Union[
-    LeaderKey, Start, Stop, AllSaved, LeaderDone, Inspect, Note, Restart, AllCleared, Verdict
+    LeaderKey, Start, Stop, AllSaved, AllRanksLeft, LeaderDone, Inspect, Note, Restart, AllCleared, Verdict
 ]
 
 

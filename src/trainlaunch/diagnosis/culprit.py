@@ -6,7 +6,8 @@ import os
 import re
 from typing import Sequence
 
-from trainlaunch.diagnosis.tracebacks import Raised
+from trainlaunch.diagnosis.tracebacks import Error, Raised, parse_printed
+from trainlaunch.model.outcome import VICTIM, Failure
 
 # What communication libraries say when it is a peer that has died.
 _ECHO = (
@@ -17,6 +18,8 @@ _ECHO = (
     r"|Other MPI error|Fatal error in (internal_|P?MPI_)|gloo/transport|Failed to recv, got 0"
     r"|(task|tasks) (is|are) unhealthy|coordination service"
 )
+# Without one of these, a lost connection may have been to anything, such as S3.
+_COLLECTIVES = r"(?i)gloo|nccl|mpi|horovod|c10d|Dist\w+Error|collective|coordination|closed by peer"
 # These say only that another process failed.
 _ABOUT_A_CHILD = (
     r"[\w.]*(CalledProcessError|ChildFailedError|ProcessExitedException|ExecuteUserScriptError)\b"
@@ -34,6 +37,12 @@ def is_echo(text: str) -> bool:
 
 def is_about_a_child(text: str) -> bool:
     return bool(re.match(_ABOUT_A_CHILD, text))
+
+
+def likeliest_chain(chain: Sequence[Error], siblings: Sequence[str]) -> Sequence[Error]:
+    """The chain, unless it is only an echo of one of the other ranks' printed tracebacks."""
+    chains = (chain, *map(parse_printed, siblings))
+    return next((c for c in chains if not all(is_echo(error.text) for error in c)), chain)
 
 
 def find_culprit(raised: Sequence[Raised], exit_code: int, now: float) -> Raised | None:
@@ -66,6 +75,22 @@ def find_culprit(raised: Sequence[Raised], exit_code: int, now: float) -> Raised
     if ranks and (culprit is None or (is_about_a_child(culprit.text) and not killed_rank(culprit))):
         return ranks[0] if exit_code < 128 else culprit
     return culprit
+
+
+def after_early_exit(
+    failure: Failure, host: str, name: str, rank: int | None, seconds_ago: float
+) -> Failure:
+    """Says who had exited 0, if the failure looks like the loss of a peer."""
+    if failure.doubt < VICTIM or failure.phase != "run":
+        return failure
+    if failure.doubt > VICTIM and seconds_ago > _LAUNCHER_SECONDS:
+        return failure
+    if failure.doubt == VICTIM and not re.search(_COLLECTIVES, failure.summary + failure.details):
+        who = host if rank is None else f"rank {rank} on {host}"
+        note = f"Before that, {who} had left: {name} exited with status 0"
+        return failure.replace(details=f"{note}\n{failure.details}")
+    summary = f"{name} exited with status 0 while the others still needed it"
+    return Failure(host, summary, f"Then {failure.reason}", rank, failure.exit_code)
 
 
 def killed_rank(raised: Raised) -> tuple[int | None, int] | None:

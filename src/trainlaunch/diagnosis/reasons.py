@@ -96,6 +96,20 @@ def explain(
     return Failure(host, summary, body, rank, exit_code(evidence.status), evidence.phase, doubt)
 
 
+def swallowed_crash(raised: Sequence[Raised], last_crash: str) -> str:
+    """The exception or crash that a script has exited 0 in spite of; empty if there was none."""
+    errors = [r.chain[0] for r in raised if r.chain and not culprit.is_about_a_child(r.text)]
+    if errors:
+        error = next((e for e in reversed(errors) if not culprit.is_echo(e.text)), errors[-1])
+    elif frames := tracebacks.parse_crash(last_crash):
+        error = Error(last_crash.partition("\n")[0], frames)
+    else:
+        return ""
+    place = (_users_frames(error.frames) or error.frames)[-1:]
+    where = "".join(f" ({os.path.basename(frame.path)}:{frame.line})" for frame in place)
+    return _message(error, str)[:2000] + where
+
+
 def _cause(evidence: Evidence, lines: list[str], mask: Mask) -> _Cause:
     ending = f"{evidence.name} {evidence.verdict or _how_it_ended(evidence)}"
     if evidence.verdict or evidence.out_of_memory:

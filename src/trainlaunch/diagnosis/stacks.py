@@ -67,3 +67,25 @@ def _locate(stack: Stack, mask: Callable[[str], str]) -> Place:
         f"{os.path.basename(frame.path)[:40]}:{frame.line}",
         mask(source)[:80],
     )
+
+
+def why_not_exited(stack: Stack | None) -> str:
+    """For a Python whose program has finished. It gives no stack once its interpreter is gone."""
+    if not stack:
+        return "a library is waiting in its own exit code, as MPI does until every rank has finished"
+    *others, main = stack.threads
+    if not any(frame.path.endswith("/threading.py") for frame in main):
+        waits = any("multiprocessing" in frame.path for frame in main)
+        return f"{'a child process' if waits else 'an exit handler'} is still running, in {_place(main)}"
+    # A pool's own threads only wait for its workers.
+    busy = [frames for frames in others if any(is_users(frame.path) for frame in frames)]
+    places = dict.fromkeys(_place(frames) for frames in busy or others if frames)
+    return (
+        f"Python waits for every thread that is not a daemon. Threads are in "
+        f"{', '.join(list(places)[:3])}. End them, or start them with daemon=True"
+    )
+
+
+def _place(frames: Sequence[Frame]) -> str:
+    frame = ([frame for frame in frames if is_users(frame.path)] or frames)[-1]
+    return f"{frame.function} ({os.path.basename(frame.path)}:{frame.line})"

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import signal
 import time
+from pathlib import Path
 from typing import Callable, Iterable
 
 from trainlaunch.diagnosis.hints import Situation
-from trainlaunch.diagnosis.reasons import Evidence, explain
+from trainlaunch.diagnosis.reasons import Evidence, explain, swallowed_crash
 from trainlaunch.diagnosis.statuses import exit_code
 from trainlaunch.host.child import ChildProcess
 from trainlaunch.host.control_socket import ControlSocket
-from trainlaunch.host.policy.actions import Explain, Fault, Role, Spawn
+from trainlaunch.host.policy.actions import Explain, Fault, LogSwallowed, Role, Spawn
 from trainlaunch.host.policy.events import Exited, ServiceReady
 from trainlaunch.host.ranks import rank_command
 from trainlaunch.host.survey import Surveyor
@@ -25,6 +27,8 @@ from trainlaunch.model.plan import Plan
 from trainlaunch.system import processes
 from trainlaunch.system.memory import oom_kills
 from trainlaunch.system.relay import Relay, finish_relays
+
+log = logging.getLogger("trainlaunch")
 
 
 class Children:
@@ -84,7 +88,16 @@ class Children:
         else:
             evidence = self._evidence(child, query)
         evidence = evidence.replace(directory=child.command.cwd or "", now=now)
-        return explain(env.current_host, evidence, self._mask, Situation(env.devices.gpus))
+        return explain(env.current_host, evidence, self._mask, self._situation())
+
+    def warn_of_swallowed(self, action: LogSwallowed) -> None:
+        child = self.processes.get(action.child)
+        if not child or not (child.is_script or child.command.hosts_ranks):
+            return
+        crash = child.stderr.evidence()[2] or child.stdout.evidence()[2]
+        if quoted := swallowed_crash(action.raised, crash):
+            below = f"below {child.command.name}" if child.is_script else "on this host"
+            log.warning("The script exited 0, but a Python %s had failed: %s", below, self._mask(quoted))
 
     def clean_up(self, *, patient: bool, adopter: int | None) -> None:
         """``adopter`` is the init process that orphans go to, if there is one."""
@@ -97,7 +110,20 @@ class Children:
         processes.sweep(self.variables.address, adopter)
         self.control.close()
         self.variables.close()
-        finish_relays(_relays(self.processes.values()), patient=patient)
+        if lost := finish_relays(_relays(self.processes.values()), patient=patient):
+            log.warning("Nobody is reading the log. Up to %d bytes of output are lost", lost)
+
+    def _situation(self) -> Situation:
+        env = self._env
+        # Only near the top, because the code may be large.
+        found = [path for depth in ("*", "*/*") for path in Path(env.code_dir).glob(f"{depth}/requirements.txt")]
+        unused = [str(path.relative_to(env.code_dir)) for path in sorted(found)]
+        return Situation(
+            env.devices.gpus,
+            sorted(env.channels),
+            [path for path in unused if path != env.settings.requirements],
+            [str(word) for command in self.plan.commands() for word in command[1].argv],
+        )
 
     def _evidence(self, child: ChildProcess, query: Explain) -> Evidence:
         env, fault, status = self._env, query.fault, query.status

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import threading
 import traceback
 from typing import Any, Callable, Protocol, Sequence
@@ -60,6 +61,7 @@ class Executor:
         self._preparation: Preparation | None = None
         self._current: Children | None = None
         self._now = 0.0
+        self._is_stopping = False
         self._actions: dict[type, Callable[[Any], object]] = {
             do.Send: lambda action: link.send(action.message),
             do.Signal: self._signal,
@@ -71,9 +73,12 @@ class Executor:
             do.Log: lambda action: log.log(action.level, "%s", mask(action.text)),
             do.LogWait: self._log_wait,
             do.LogSilence: lambda action: _in_thread("usage", lambda: self._log_silence(action)),
+            do.LogSlowExit: lambda action: _in_thread("exit", lambda: self._log_slow_exit(action)),
+            do.LogSwallowed: lambda action: self._children.warn_of_swallowed(action),
             do.AddEvent: lambda action: on_event(action.event),
         }
         self._quick_queries: dict[type, Callable[[Any], object]] = {
+            do.HasModel: lambda _: any(files for _, _, files in os.walk(env.model_dir, followlinks=True)),
             do.Spawn: lambda order: self._children.spawn(order),
             do.Explain: lambda query: self._children.explain(query, self._now),
         }
@@ -107,6 +112,9 @@ class Executor:
     def last_output(self) -> float:
         """On the clock of ``time.monotonic``."""
         relays = self._current.script_relays() if self._current else []
+        for relay in relays if self._is_stopping else ():
+            # A log that nobody reads must not keep the script from saving.
+            relay.make_room()
         return max((relay.last_output for relay in relays), default=0)
 
     def clean_up(self, *, patient: bool) -> None:
@@ -160,6 +168,7 @@ class Executor:
         return [self._children.surveyor.known[pid] for pid in pids]
 
     def _signal(self, action: do.Signal) -> None:
+        self._is_stopping = True
         processes.send_signal(self._known(action.pids), action.signal)
 
     def _take_stacks(self, query: do.TakeStacks) -> list[Place]:
@@ -171,6 +180,13 @@ class Executor:
         preparing = self._preparation.waiting_for() if self._preparation else ""
         awaited = action.awaited or preparing or self._link.waiting_for()
         log.info("Waiting for %s (%d s so far)", awaited, action.seconds)
+
+    def _log_slow_exit(self, action: do.LogSlowExit) -> None:
+        found = self._current.surveyor.stacks([action.python]) if self._current else []
+        log.warning(
+            "%s has finished, but has not exited after %d s: %s",
+            *(action.name, action.seconds, stacks.why_not_exited(found[0] if found else None)),
+        )
 
     def _log_silence(self, action: do.LogSilence) -> None:
         if children := self._current:

@@ -45,6 +45,8 @@ class Variables:
         """For the script's own logins, or else for an engine's daemons."""
         if plan.ssh and (session := plan.ssh.session):
             variables = {**self.inherited, **session.env, standalone.SESSION_VARIABLE: "1"}
+            if hostname := variables.get("TRAINLAUNCH_HOSTNAME"):
+                variables["TRAINLAUNCH_LOGIN_HOSTNAME"] = hostname
             return self._overflow.fit(_watched(_unwatched(variables)), session.argv)
         return {**self.inherited, **(plan.ranks.engine_env if plan.ranks else {})}
 

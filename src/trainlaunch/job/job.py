@@ -52,8 +52,9 @@ class Job:
     def tied_hosts(self) -> Sequence[str]:
         """The leader first. A host that is tied to no other leads itself."""
         hosts = tuple(self.runner.tied_hosts(self.env))
-        if not hosts and self.env.settings.hang_timeout and not self.env.distributions:
-            # One host's silence is no hang while another prints.
+        settings = self.env.settings
+        if not (hosts or self.env.distributions) and (settings.hang_timeout or settings.require_model):
+            # One host's silence is no hang while another prints, and any of them may save the model.
             hosts = self.env.hosts
         return hosts if self.env.current_host in hosts else (self.env.current_host,)
 
@@ -91,12 +92,14 @@ class Job:
             link = join(env, hosts, self.link_port, self._queue.put)
         except LaunchError as error:
             return Outcome(Failure(env.current_host, str(error)))
+        is_nested = ROOT_VARIABLE in env.variables
         host = Host(
             env.current_host,
             env.settings,
             is_leader=env.current_host == hosts[0],
             is_tied=len(hosts) > 1,
-            is_nested=ROOT_VARIABLE in env.variables,
+            is_nested=is_nested,
+            expects_model=self.parts.expects_model and env.leader in hosts and not is_nested,
             extra_grace=self.parts.extra_grace,
         )
         policy = HostPolicy(host)
@@ -145,7 +148,7 @@ def _without_others_duties(env: Environment) -> Environment:
     settings = env.settings
     if ROOT_VARIABLE in env.variables:
         # The job around this one sees all the hosts.
-        settings = settings.replace(hang_timeout=0, quiet_notice=0, max_restarts=0)
+        settings = settings.replace(hang_timeout=0, quiet_notice=0, max_restarts=0, require_model=False)
     elif env.distributions and env.current_host not in env.distribution_hosts:
         # It may well wait in silence for the hosts that train.
         settings = settings.replace(hang_timeout=0)

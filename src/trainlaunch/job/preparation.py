@@ -51,6 +51,7 @@ class Parts:
     entry_point: Callable[[Environment, str], EntryPoint] = staged_entry_point
     #: Called first, after joining the other hosts, so that its error reaches them all.
     set_up: Callable[[], None] = lambda: None
+    expects_model: bool = True
     link_port_offset: int = 0
     extra_grace: float = 0
     #: The process that adopts our orphans, and kills them when we exit.
@@ -171,7 +172,7 @@ class AttemptPreparation:
             self._set_up_ssh(plan)
         yield from (Step(command, "set-up") for command in plan.steps)
         host_key = self._ssh.public_key() if self._ssh else ""
-        yield Planned(plan, Ready(socket.gethostname(), host_key))
+        yield Planned(plan, Ready(socket.gethostname(), host_key, plan.slots, env.devices.gpus))
 
     def _names_to_resolve(self) -> list[str]:
         env = self._env

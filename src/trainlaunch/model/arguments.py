@@ -67,6 +67,11 @@ def _pairs(name: str, value: Any) -> list[str]:
     return [_option(name), _text(value)]
 
 
+def _equals(name: str, value: Any) -> list[str]:
+    option, text = _pairs(name, value)
+    return [f"{option}={text}"]
+
+
 def _flags(name: str, value: Any) -> list[str]:
     value = _from_python(value)
     if value is True:
@@ -125,6 +130,7 @@ def _split(name: str, value: Any) -> list[str]:
 
 STYLES: Mapping[str, Callable[[str, Any], Sequence[str]]] = {
     "pairs": _pairs,
+    "equals": _equals,
     "flags": _flags,
     "json": _json,
     "hydra": _hydra,

@@ -59,6 +59,8 @@ class Ranks(Record):
     world_size_variable: str
     #: Precedes each line of output; may use {host}, {rank} and {stream}.
     tag: str = ""
+    #: The engine has work of its own to do after the last rank, so it gets no deadline.
+    engine_works_on: bool = False
     #: The engine restarts failed ranks, so only its own exit ends the job.
     restarts: bool = False
 
@@ -91,6 +93,8 @@ class Plan(Record):
     ports: Mapping[str, int] = field(default_factory=dict)
     #: Run to their ends, one by one, before anything else.
     steps: Sequence[Command] = ()
+    #: The processes per host, if this plan is right only where every tied host has as many.
+    slots: int | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "tasks", tuple(self.tasks))

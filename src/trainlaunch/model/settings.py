@@ -91,6 +91,7 @@ class Settings(Record):
     hang_timeout: float = _setting(0, _seconds)
     quiet_notice: float = _setting(300, _seconds)
     max_restarts: int = _setting(0, _count)
+    require_model: bool = _setting(False, to_switch)
     peer_timeout: float = _setting(60, _seconds)
     join_timeout: float = _setting(900, _positive_seconds)
     probe_timeout: float = _setting(30, _positive_seconds)

@@ -25,7 +25,8 @@ class DirectRunner(DistributedRunner):
         command = entry.command(
             {
                 **rendezvous,
-                **probes.efa_defaults(env, facts),
+                **probes.host_identity(env),
+                **probes.efa_defaults(env),
                 "JAX_COORDINATOR_ADDRESS": f"{rendezvous['MASTER_ADDR']}:{jax_port}",
             }
         )
@@ -42,4 +43,4 @@ class DirectRunner(DistributedRunner):
             variables = {**command.env, **{name: str(n) for name, n in numbers.items()}}
             tasks.append(command.replace(env=variables, rank=rank))
         ports = {"MASTER_PORT": int(rendezvous["MASTER_PORT"]), "JAX coordinator": jax_port}
-        return Plan(tasks, ports=ports if env.is_leader else {})
+        return Plan(tasks, ports=ports if env.is_leader else {}, slots=per_host)

@@ -26,7 +26,7 @@ class LeaderRunner(DistributedRunner):
         command = entry.command(
             {
                 **probes.rendezvous_defaults(env, facts),
-                **probes.efa_defaults(env, facts),
+                **probes.efa_defaults(env),
                 "OMPI_ALLOW_RUN_AS_ROOT": "1",
                 "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
                 # Only the leader can log in to the others.
@@ -38,9 +38,11 @@ class LeaderRunner(DistributedRunner):
                 ),
             }
         )
+        # The script's launcher may give its variables to every host, so none may name this one.
+        own = {name: value for name, value in command.env.items() if name not in probes.host_identity(env)}
         path = os.get_exec_path({**env.variables, **command.env})
         variables = {
-            **command.env,
+            **own,
             **remote.hostname_variables(env, facts),
             "PATH": os.pathsep.join([os.path.join(facts.private_dir, "bin"), *path]),
             "SM_HOSTFILE": os.path.join(facts.private_dir, "hostfile"),
@@ -53,4 +55,4 @@ class LeaderRunner(DistributedRunner):
             session=command,
             hostfile="".join(f"{name} slots={slots}\n" for name in env.distribution_hosts),
         )
-        return Plan([command] if env.is_leader else [], ssh=ssh, ports={"sshd": port})
+        return Plan([command] if env.is_leader else [], ssh=ssh, ports={"sshd": port}, slots=slots)

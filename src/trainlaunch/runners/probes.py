@@ -34,16 +34,7 @@ def probe_host(env: Environment, *programs: str) -> Facts:
     return Facts(
         programs={name: path for name, path in found.items() if path},
         has_interface=env.network_interface in dict(socket.if_nameindex()).values(),
-        has_efa=has_efa_device(),
     )
-
-
-def has_efa_device(devices: str = "/sys/class/infiniband") -> bool:
-    try:
-        drivers = [f"{devices}/{name}/device/driver" for name in os.listdir(devices)]
-    except OSError:
-        return False
-    return any(os.path.basename(os.path.realpath(driver)) == "efa" for driver in drivers)
 
 
 def instance_type(env: Environment) -> str:
@@ -83,17 +74,16 @@ def rendezvous_defaults(env: Environment, facts: Facts) -> dict[str, str]:
         # A lone host's name need not resolve.
         "MASTER_ADDR": env.address_of(env.leader) if len(env.hosts) > 1 else "127.0.0.1",
         "MASTER_PORT": str(env.port_on(env.leader, MASTER_PORT)),
-        **host_identity(env),
         # Left to itself, gloo binds to 127.0.0.1 when the hostname does not resolve.
         **interface_defaults(env, facts, "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"),
     }
 
 
-def efa_defaults(env: Environment, facts: Facts) -> dict[str, str]:
+def efa_defaults(env: Environment) -> dict[str, str]:
+    """Only where AWS's toolkit sets them. On newer instances they turn NCCL's own tuning off."""
     defaults: dict[str, str] = {}
-    if facts.has_efa or instance_type(env) in EFA_INSTANCES:
+    if instance_type(env) in EFA_INSTANCES:
         defaults.update(FI_PROVIDER="efa", NCCL_PROTO="simple")
-    # Only by the list: on a device without RDMA this variable makes libfabric abort.
     if instance_type(env) in RDMA_INSTANCES:
         defaults.update(FI_EFA_USE_DEVICE_RDMA="1")
     return defaults

@@ -81,7 +81,8 @@ class TensorFlowDefaults(WrappingRunner):
         return env.replace(raw_hyperparameters={**raw, "model_dir": own})
 
     def probe(self, env: Environment) -> Facts:
-        facts, model_dir = self.inner.probe(env), str(env.hyperparameters.get("model_dir"))
+        facts = self.inner.probe(env).replace(has_interface=probes.probe_host(env).has_interface)
+        model_dir = str(env.hyperparameters.get("model_dir"))
         if not model_dir.startswith("s3://") or "S3_REGION" in env.variables:
             return facts
         argv = [sys.executable, "-m", "trainlaunch.system.s3", model_dir]
@@ -91,6 +92,7 @@ class TensorFlowDefaults(WrappingRunner):
 
     def plan(self, env: Environment, entry: EntryPoint, facts: Facts) -> Plan:
         defaults = {"S3_USE_HTTPS": "1", "TF_CPP_MIN_LOG_LEVEL": "1"}
+        defaults.update(probes.interface_defaults(env, facts, "NCCL_SOCKET_IFNAME"))
         if region := facts.bucket_region or env.region:
             defaults["S3_REGION"] = region
         return self.inner.plan(env, entry.replace(defaults=defaults), facts)
@@ -102,7 +104,8 @@ class TensorFlowDefaults(WrappingRunner):
         folders = {folder: files for folder, _, files in os.walk(env.model_dir) if files}
         saved = [f for f in folders if {"saved_model.pb", "saved_model.pbtxt"} & {*folders[f]}]
         if not folders:
-            return [f"The script saved no model in {env.model_dir}, so there is none to deploy"]
+            # Every job is warned of that.
+            return []
         if not saved:
             return [
                 f"{env.model_dir} holds no saved_model.pb, so TensorFlow Serving cannot load it"

@@ -39,7 +39,7 @@ class TorchRunner(DistributedRunner):
         defaults = {
             **_container_defaults(env, facts),
             "NCCL_PROTO": "simple",
-            **probes.efa_defaults(env, facts),
+            **probes.efa_defaults(env),
         }
         if "FI_EFA_USE_DEVICE_RDMA" in defaults:
             defaults["RDMAV_FORK_SAFE"] = "1"
@@ -65,11 +65,16 @@ class TorchRunner(DistributedRunner):
             required=True,
             rank_variable="RANK",
             world_size_variable="WORLD_SIZE",
+            engine_works_on=env.variables.get("RUN_NEURON_PARALLEL_COMPILE") == "1",
             restarts=given.get("max_restarts", variables.get("PET_MAX_RESTARTS", "0")) != "0",
         )
         port = given.get("master_port", ours["master_port"])
         opens = env.is_leader and port.isdecimal()
-        return Plan(ranks=ranks, ports={"torchrun": int(port)} if opens else {})
+        # torchrun copes with hosts that differ, but among equal instances that is a fault.
+        types = {group.instance_type for group in env.instance_groups if group.hosts[0] in hosts}
+        is_alike = len(types) <= 1 and "nproc_per_node" not in given
+        slots = probes.processes_per_host(env) if is_alike else None
+        return Plan(ranks=ranks, ports={"torchrun": int(port)} if opens else {}, slots=slots)
 
 
 class XLARunner(DistributedRunner):
@@ -113,7 +118,7 @@ class XLARunner(DistributedRunner):
         spawn = (sys.executable, "-m", "torch_xla.distributed.xla_spawn", "--num_gpus", gpus)
         command = entry.replace(launch=(*spawn, entry.name)).command(defaults)
         ports = {"XLA worker": env.port_on(env.current_host, XLA_WORKER_PORT)}
-        return Plan(tasks=[command], ports=ports)
+        return Plan(tasks=[command], ports=ports, slots=env.devices.gpus)
 
 
 class PyTorchDefaults(WrappingRunner):
@@ -131,6 +136,7 @@ class PyTorchDefaults(WrappingRunner):
 def _container_defaults(env: Environment, facts: Facts) -> dict[str, str]:
     defaults = {
         **probes.rendezvous_defaults(env, facts),
+        **probes.host_identity(env),
         # As under AWS's container, also on one host.
         "MASTER_ADDR": env.address_of(env.leader),
         "NCCL_IB_DISABLE": "1",

@@ -62,6 +62,7 @@ class PythonFinished(Message):
         waits_for_peers: bool = False,
         has_threads: bool = False,
         is_uncaught: bool = False,
+        sibling_errors: "list[str] | None" = None,
     ) -> None:
         self.status = status
         #: The text and frames of the exception and then of its causes. ``exit(3)`` has no text.
@@ -71,6 +72,8 @@ class PythonFinished(Message):
         self.has_threads = has_threads
         #: Not ``SystemExit``, so ``sys.excepthook`` is about to run.
         self.is_uncaught = is_uncaught
+        #: The printed tracebacks of all the ranks, where the exception quotes only one.
+        self.sibling_errors = sibling_errors or []
 
 
 class TracebackPrinted(Message):

@@ -66,10 +66,27 @@ def ending(error: BaseException) -> control.PythonFinished:
     return control.PythonFinished(
         status,
         [(_text(link), _frames(link)) for link in _chain(error)] if status else [],
+        sibling_errors=_other_spawned_errors(error) if status else [],
         waits_for_peers=any(name in sys.modules for name in ("mxnet", "mpi4py.MPI", "horovod")),
         has_threads=bool(threading and sum(not t.daemon for t in threading.enumerate()) > 1),
         is_uncaught=not isinstance(error, SystemExit),
     )
+
+
+def _other_spawned_errors(error: BaseException) -> "list[str]":
+    """``mp.spawn`` raises the error of the first rank to exit, and leaves the others' in files."""
+    trace, found = error.__traceback__, []
+    while trace and trace.tb_next:
+        trace = trace.tb_next
+    if not trace or type(error).__name__ != "ProcessRaisedException":
+        return []
+    for path in getattr(trace.tb_frame.f_locals.get("self"), "error_files", ()):
+        try:
+            with open(path, "rb") as file:
+                found.append(_shortened(sys.modules["pickle"].load(file)))
+        except Exception:
+            pass  # That rank has not raised.
+    return found
 
 
 def _chain(error: "BaseException | None") -> "list[BaseException]":

@@ -8,8 +8,11 @@
 int gethostname(char *name, size_t size)
 {
     struct utsname system;
-    const char *host = getenv("TRAINLAUNCH_HOSTNAME");
+    const char *host = getenv("TRAINLAUNCH_LOGIN_HOSTNAME");
 
+    /* A launcher such as horovodrun may have brought this one from another host. */
+    if (host == NULL)
+        host = getenv("TRAINLAUNCH_HOSTNAME");
     if (host == NULL) {
         if (uname(&system) != 0)
             return -1;

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import json
+import logging
 import os
 from typing import Mapping
 
 from trainlaunch.model.environment import Devices
 from trainlaunch.standalone import JOB_VARIABLE
-from trainlaunch.system.programs import probe
+from trainlaunch.system.programs import find_program, probe
+
+log = logging.getLogger("trainlaunch")
 
 
 def count_gpus(variables: Mapping[str, str], timeout: float) -> int:
-    listing = probe(["nvidia-smi", "--list-gpus"], variables, timeout) or ""
-    return sum(line.startswith("GPU ") for line in listing.splitlines())
+    listing = probe(["nvidia-smi", "--list-gpus"], variables, timeout, warn=True)
+    if listing is None and find_program("nvidia-smi", variables):
+        log.warning("So this host counts as having no GPU")
+    return sum(line.startswith("GPU ") for line in (listing or "").splitlines())
 
 
 def count_neurons(instance_type: str, variables: Mapping[str, str], timeout: float) -> int:

@@ -23,6 +23,11 @@ _SWEEP_SECONDS = 2
 
 def fork_launcher(on_killed: Callable[[int], None]) -> None:
     """Returns in the launcher. The calling process becomes init and never returns."""
+    # Blocking also makes PID 1 receive signals for which it has no handler.
+    signal.pthread_sigmask(signal.SIG_BLOCK, _WATCHED)
+    # Until now, trainlaunch-watch.pth has taken a note of a stop that PID 1 would have dropped.
+    if os.environ.pop("TRAINLAUNCH_EARLY_STOP", ""):
+        os.kill(os.getpid(), signal.SIGTERM)
     _open_standard_streams()
     if sys.stdout:
         # Neither process flushes at exit what a container printed before calling us.
@@ -30,8 +35,6 @@ def fork_launcher(on_killed: Callable[[int], None]) -> None:
             sys.stdout.flush()
     # An inherited SIG_IGN would make the kernel discard every exit status.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    # Blocking also makes PID 1 receive signals for which it has no handler.
-    signal.pthread_sigmask(signal.SIG_BLOCK, _WATCHED)
     lifeline, held = os.pipe()
     launcher = os.fork()
     if launcher:

@@ -40,18 +40,24 @@ class BackgroundLog(_Handler):
     def __init__(self) -> None:
         super().__init__("trainlaunch", self._enqueue)
         self._lines: queue.Queue[bytes] = queue.Queue()
+        self._dropped = 0
         self._thread = threading.Thread(target=self._drain, name="log", daemon=True)
         self._thread.start()
 
     def finish(self) -> None:
         log.removeHandler(self)
         log.propagate = True
+        if self._dropped:
+            lost = b"trainlaunch: warning: %d of these lines were lost, because the log was blocked\n"
+            self._lines.put(lost % self._dropped)
         self._lines.put(b"")
         join_while_output_flows(self._thread)
 
     def _enqueue(self, line: bytes) -> None:
         if self._lines.qsize() < _BACKLOG:
             self._lines.put(line)
+        else:
+            self._dropped += 1
 
     def _drain(self) -> None:
         while line := self._lines.get():

@@ -39,7 +39,7 @@ def installed(*packages: str) -> dict[str, str]:
     return versions
 
 
-def probe(argv: Sequence[str], variables: Mapping[str, str], timeout: float) -> str | None:
+def probe(argv: Sequence[str], variables: Mapping[str, str], timeout: float, *, warn: bool = False) -> str | None:
     """A program's output, or None if it is missing, fails or takes too long."""
     program = find_program(argv[0], variables)
     if program is None:
@@ -51,13 +51,14 @@ def probe(argv: Sequence[str], variables: Mapping[str, str], timeout: float) -> 
             cwd="/",
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
             start_new_session=True,
         )
-    except OSError:
+    except OSError as error:
+        log.warning("%s cannot be started: %s", argv[0], error.strerror)
         return None
     try:
-        output, _ = process.communicate(timeout=timeout)
+        output, errors = process.communicate(timeout=timeout)
     except subprocess.TimeoutExpired:
         log.warning("%s gave no answer in %g s (probe_timeout)", argv[0], timeout)
         # A process that is stuck in a driver may not die, so do not wait long for it.
@@ -65,4 +66,9 @@ def probe(argv: Sequence[str], variables: Mapping[str, str], timeout: float) -> 
             os.killpg(process.pid, signal.SIGKILL)
             process.communicate(timeout=1)
         return None
-    return output.decode(errors="replace") if process.returncode == 0 else None
+    if process.returncode:
+        said = (errors.strip() or output.strip()).decode(errors="replace").rpartition("\n")[2]
+        level = logging.WARNING if warn else logging.DEBUG
+        log.log(level, "%s exited with status %d: %s", argv[0], process.returncode, said[:300])
+        return None
+    return output.decode(errors="replace")

@@ -17,7 +17,11 @@ from trainlaunch.system.signals import stopped_at
 # These begin a traceback, and the dump of a Python that has crashed. Both are followed by "(".
 _TRACEBACK, _CRASH = b"Traceback (most recent call last):", b"Fatal Python error: "
 
+#: At the end, how long a log may go unread: after a success, and after a failure or a stop.
+PATIENT_SECONDS, STALL_SECONDS = 60, 15
+
 _CHUNK = 1 << 16
+_LARGEST_BACKLOG = 16 << 20
 _MEMORY = 1 << 15
 _LONGEST_LINE = 1 << 20
 # Enough for a phrase that is split between two reads.
@@ -60,26 +64,36 @@ def _open_sinks() -> tuple[Sink, Sink]:
 STDOUT, STDERR = _open_sinks()
 
 
-def join_while_output_flows(
-    thread: threading.Thread, hurry: Callable[[], bool] = lambda: True
-) -> bool:
-    """Wait for a thread that writes. False if nobody reads for a minute, or in a hurry a second."""
-    stalled = 0
-    while thread.is_alive():
-        if stalled >= (1 if hurry() else 60):
-            return False
-        before = STDOUT.written, STDERR.written
-        thread.join(1)
-        stalled = stalled + 1 if before == (STDOUT.written, STDERR.written) else 0
-    return True
+class _Drain:
+    """Waits for the threads that write the log, for as long as it is being read."""
+
+    def __init__(self) -> None:
+        self._given_up_at: tuple[int, int] | None = None
+
+    def join(self, thread: threading.Thread, *, patient: bool = False) -> bool:
+        stalled = 0
+        while thread.is_alive():
+            before = STDOUT.written, STDERR.written
+            limit = PATIENT_SECONDS if patient and not stopped_at() else STALL_SECONDS
+            # One stall is not waited out twice.
+            if stalled >= (1 if before == self._given_up_at else limit):
+                self._given_up_at = before
+                return False
+            thread.join(1)
+            stalled = stalled + 1 if before == (STDOUT.written, STDERR.written) else 0
+        return True
 
 
-def finish_relays(relays: Sequence[Relay], *, patient: bool) -> None:
+join_while_output_flows = _Drain().join
+
+
+def finish_relays(relays: Sequence[Relay], *, patient: bool) -> int:
+    """Returns how many bytes are left, because nobody reads the log."""
     for relay in relays:
         relay.finish()
-    for relay in relays:
-        if not join_while_output_flows(relay.thread, lambda: not patient or bool(stopped_at())):
-            break
+    if all(join_while_output_flows(relay.thread, patient=patient) for relay in relays):
+        return 0
+    return sum(relay.backlog for relay in relays)
 
 
 class Relay:
@@ -98,7 +112,7 @@ class Relay:
         self._tag = None if tag is None else tag.encode()
         self._awaited = awaited
         self._last_read = 0.0
-        self._is_writing = False
+        self._writing = 0
         self._lock = threading.Lock()
         self._open = True
         self._unwritten = self._partial_line = self._tail = b""
@@ -111,7 +125,18 @@ class Relay:
     @property
     def last_output(self) -> float:
         """A child that a blocked log holds back is not silent."""
-        return time.monotonic() if self._is_writing else self._last_read
+        return time.monotonic() if self._writing else self._last_read
+
+    @property
+    def backlog(self) -> int:
+        return self._writing + len(self._unwritten)
+
+    def make_room(self) -> None:
+        """Empties the pipe into memory, within a limit, while the log is blocked."""
+        with self._lock:
+            if self._open and self._writing and len(self._unwritten) < _LARGEST_BACKLOG:
+                self._read_what_is_there()
+                os.write(self._wake, b".")
 
     def evidence(self) -> list[str]:
         """The last output, traceback and crash dump, up to date even if the sink is blocked."""
@@ -148,9 +173,9 @@ class Relay:
                     self._open = False
                 data, self._unwritten, more = self._unwritten, b"", self._open
             if self._sink and (data or not more):
-                self._is_writing = True
+                self._writing = len(data)
                 self._sink.write(data if self._tag is None else self._whole_lines(data, more))
-                self._is_writing = False
+                self._writing = 0
                 self._last_read = time.monotonic() if data else self._last_read
         for descriptor in (self._pipe, self._woken, self._wake):
             os.close(descriptor)

@@ -109,6 +109,11 @@ class TakeStacks(Query[Sequence[Place]]):
 
 
 @dataclass(frozen=True)
+class HasModel(Query[bool]):
+    pass
+
+
+@dataclass(frozen=True)
 class AwaitExit(Query[None]):
     pids: frozenset[int]
 
@@ -189,6 +194,23 @@ class LogSilence:
 
 
 @dataclass(frozen=True)
+class LogSlowExit:
+    """Say why a Python whose program has finished is still there."""
+
+    name: str
+    python: Watched
+    seconds: float
+
+
+@dataclass(frozen=True)
+class LogSwallowed:
+    """Warn of a crash in the tree of a child that has exited 0, if there was one."""
+
+    child: int
+    raised: Sequence[Raised]
+
+
+@dataclass(frozen=True)
 class AddEvent:
     """To the timeline."""
 
@@ -212,6 +234,8 @@ Action = Union[
     Log,
     LogWait,
     LogSilence,
+    LogSlowExit,
+    LogSwallowed,
     AddEvent,
     Finish,
 ]

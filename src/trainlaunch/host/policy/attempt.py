@@ -27,6 +27,7 @@ class Host:
     is_tied: bool = False
     #: This job runs inside a training module, and so inside another job.
     is_nested: bool = False
+    expects_model: bool = False
     #: Added to ``stop_grace``.
     extra_grace: float = 0
 

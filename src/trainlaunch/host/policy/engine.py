@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 
-from trainlaunch.cluster.messages import Retried
+from trainlaunch.cluster.messages import Left, Retried
 from trainlaunch.diagnosis.statuses import exit_code
 from trainlaunch.host.policy.actions import Answer, Fault, Kill, Role
 from trainlaunch.host.policy.agenda import Agenda
@@ -12,6 +12,9 @@ from trainlaunch.host.policy.attempt import Attempt, Child
 from trainlaunch.model.outcome import Failure
 from trainlaunch.model.plan import Ranks
 from trainlaunch.standalone.control import RankRequest
+
+#: How long an engine may outlast the last of its ranks.
+LINGER_SECONDS = 30
 
 
 class Engine:
@@ -39,6 +42,7 @@ class Engine:
         if rank in self._ever_started:
             self._ever_started.clear()
             self._failure = None
+            self._agenda.cancel("engine")
             self._agenda.send(Retried())
         self._ever_started.add(rank)
         self.ranks.add(rank)
@@ -57,6 +61,8 @@ class Engine:
             self._agenda.ask(self._attempt.evidence(child, Fault.ENDED, status=status), self._note)
             # It may have raised and be stuck, and must not meet its successor.
             self._agenda.do(Kill(child.id))
+        else:
+            self._agenda.send(Left(child.command.name, child.command.rank, self.world_size))
         self._agenda.do(Answer(child.connection, exit_code(status)))
 
     def rank_abandoned(self, child: Child) -> None:
@@ -75,6 +81,21 @@ class Engine:
             self._attempt.blame(child)
         elif self.ranks_missing:
             self._attempt.blame(child, Fault.NO_RANKS)
+
+    def all_ranks_left(self) -> None:
+        if not self._planned.engine_works_on:
+            self._agenda.after(LINGER_SECONDS, "engine", self._end_lingering)
+
+    def _end_lingering(self) -> None:
+        child = self._child
+        if child and not child.is_settled and not self._attempt.running(Role.RANK):
+            self._agenda.log(
+                logging.WARNING,
+                f"Every rank has exited 0, but {child.command.name} is still running "
+                f"{LINGER_SECONDS} s later. Ending it",
+            )
+            # Not yet killed: the other hosts would take the loss of its daemons for a failure.
+            child.is_settled = True
 
     def _note(self, failure: Failure) -> None:
         text = f"The engine may restart after this failure: {failure.reason}"

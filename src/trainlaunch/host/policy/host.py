@@ -69,6 +69,7 @@ class HostPolicy:
             m.Start: self._run,
             m.Stop: self._stop,
             m.AllSaved: self._all_saved,
+            m.AllRanksLeft: self._all_ranks_left,
             m.LeaderDone: self._leader_done,
             m.Inspect: self._inspect,
             m.Note: lambda message: self._agenda.log(logging.WARNING, message.text),
@@ -179,6 +180,10 @@ class HostPolicy:
         if self._stopping and self._is_active:
             self._stopping.all_saved(message.processes)
 
+    def _all_ranks_left(self, _: m.AllRanksLeft) -> None:
+        if self._engine and self._is_active:
+            self._engine.all_ranks_left()
+
     def _leader_done(self, _: m.LeaderDone) -> None:
         ranks_run_on = self._ranks_missing or self._attempt.running(Role.RANK)
         if self._awaits_engine and ranks_run_on and self._is_active and not self.stop_signal:
@@ -265,6 +270,8 @@ class HostPolicy:
             self._starting.cancel()
             self._agenda.forget_pending()
             self._attempt.record(events.ActivityBegan, "end")
+            for child in self._attempt.children.values() if conclusion == Outcome() else ():
+                self._agenda.do(do.LogSwallowed(child.id, child.raised))
             self._ending = Ending(self._attempt, self._pythons, self._agenda)
 
     def _advance(self) -> None:
@@ -314,8 +321,10 @@ class HostPolicy:
             self._engine.ended(child)
         elif status or (child.role is Role.SERVICE and not child.command.may_finish):
             self._attempt.blame(child, status=status)
-        else:
+        elif child.role is Role.SERVICE:
             self._starting.service_ready(child.id)
+        elif self._attempt.has_peers:
+            self._agenda.send(m.Left(child.command.name, child.command.rank))
 
     def _report_done(self) -> None:
         attempt, engine = self._attempt, self._engine
@@ -335,7 +344,10 @@ class HostPolicy:
             done = m.Done(False)
         if is_done and done.stopping not in self._said_done:
             self._said_done.add(done.stopping)
-            self._agenda.send(done)
+            if self._host.expects_model and not done.stopping:
+                self._agenda.ask(do.HasModel(), lambda found: self._agenda.send(done.replace(may_have_model=found)))
+            else:
+                self._agenda.send(done)
 
     def _cleaned_up(self, _: None) -> None:
         conclusion = self._conclusion

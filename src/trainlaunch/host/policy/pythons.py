@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Callable, Sequence
 
-from trainlaunch.cluster.messages import Retried, Suspected
+from trainlaunch.cluster.messages import Left, Retried, Suspected
+from trainlaunch.diagnosis.culprit import likeliest_chain
 from trainlaunch.diagnosis.tracebacks import Raised, chain_of
-from trainlaunch.host.policy.actions import Explain, Fault, Role, Survey, Watched
+from trainlaunch.host.policy.actions import Explain, Fault, LogSlowExit, Role, Survey, Watched
 from trainlaunch.host.policy.agenda import Agenda
 from trainlaunch.host.policy.attempt import SCRIPT_ROLES, Attempt, Child
 from trainlaunch.host.policy.tree import Process, Tree
@@ -17,6 +18,8 @@ from trainlaunch.standalone import control
 #: A Python that has raised, and has reason to wait at its exit, is stuck after this long.
 STUCK_SECONDS = 2
 _LOOK_AGAIN_SECONDS = 10
+#: A script that has finished and not exited gets a line in the log after this long.
+SLOW_EXIT_SECONDS = 10
 
 
 @dataclass(eq=False)
@@ -47,6 +50,8 @@ class Pythons:
         self._attempt, self._agenda = attempt, agenda
         self._is_stopping = is_stopping
         self._live: dict[int, Python] = {}
+        self._ended_guests: set[int | None] = set()
+        self._has_remarked = False
         #: Tasks that have raised and cannot be relied on to exit, with the status that they mean.
         self.given_up: dict[Child, int] = {}
 
@@ -74,6 +79,8 @@ class Pythons:
             python.finished = message
             if message.status:
                 self._raised(python, message)
+            elif not (python.started.is_nested or python.started.is_fork):
+                self._agenda.after(SLOW_EXIT_SECONDS, ("stuck", connection), partial(self._remark, python))
         elif isinstance(message, control.TracebackPrinted):
             python.printed_at = self._agenda.now
         elif isinstance(message, control.PythonExiting):
@@ -82,8 +89,16 @@ class Pythons:
             raise TypeError(f"no rule for {message!r}")
 
     def disconnected(self, connection: int) -> None:
-        if self._live.pop(connection, None):
-            self._agenda.cancel(("stuck", connection))
+        python = self._live.pop(connection, None)
+        self._agenda.cancel(("stuck", connection))
+        if not (python and python.is_guest):
+            return
+        rank = python.started.rank
+        # A rank's helpers have its number too.
+        if all(other.started.rank != rank for other in self._live.values() if other.is_guest):
+            self._ended_guests.add(rank)
+            if python.finished and not python.finished.status:
+                self._agenda.send(Left(python.started.program.rpartition("/")[2], rank))
 
     def _started(self, connection: int, started: control.PythonStarted) -> None:
         attempt = self._attempt
@@ -95,8 +110,9 @@ class Pythons:
         if not owners:
             return
         python = self._live[connection] = Python(connection, owners[0], started)
-        if python.is_guest and any(r.rank == started.rank for r in python.child.raised):
-            # The script has dealt with that rank's exception, and is trying again.
+        if python.is_guest and started.rank in self._ended_guests:
+            # The script has dealt with that rank's end, and is starting its ranks again.
+            self._ended_guests.clear()
             python.child.raised = [raised for raised in python.child.raised if raised.rank is None]
             self._agenda.send(Retried())
 
@@ -104,7 +120,7 @@ class Pythons:
         attempt, child = self._attempt, python.child
         raised = python.raised = Raised(
             report.status,
-            chain_of(report.errors),
+            likeliest_chain(chain_of(report.errors), report.sibling_errors),
             is_root=python.is_root,
             rank=python.started.rank if python.is_guest else None,
             program=python.started.program,
@@ -125,6 +141,15 @@ class Pythons:
         is_hopeless = report.waits_for_peers or (report.has_threads and has_peers)
         patience = STUCK_SECONDS + (0 if is_hopeless else attempt.host.settings.stop_grace)
         self._agenda.after(patience, ("stuck", python.connection), partial(self._look, python))
+
+    def _remark(self, python: Python) -> None:
+        """Once is enough: under MPI, every rank waits for the last."""
+        is_script = python.is_guest or (python.child.role in SCRIPT_ROLES and not python.child.is_settled)
+        if is_script and not self._has_remarked:
+            self._has_remarked = True
+            name = python.started.program.rpartition("/")[2]
+            watched = Watched(python.connection, python.child.id, python.started, python.is_exiting)
+            self._agenda.do(LogSlowExit(name, watched, SLOW_EXIT_SECONDS))
 
     def _look(self, python: Python) -> None:
         self._agenda.ask(Survey(self.watched()), partial(self._judge, python))

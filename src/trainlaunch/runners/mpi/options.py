@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import re
 import shlex
+import string
 from typing import Iterator, Mapping, Sequence
 
 from trainlaunch.model.errors import LaunchError
@@ -38,9 +40,25 @@ class UserOptions:
         self.variables: dict[str, str] = {}
         self.directory: str | None = None
 
+    def expanded(self, known: Mapping[str, str]) -> dict[str, str]:
+        """The variables, with ``$NAME`` and ``${NAME}`` in their values replaced."""
+        return {name: _expand(name, value, known) for name, value in self.variables.items()}
+
     @property
     def places_ranks(self) -> bool:
         return bool(self.topics & {"np", "host", "map-by"})
+
+
+def _expand(name: str, value: str, known: Mapping[str, str]) -> str:
+    is_list = name.endswith(("PATH", "PRELOAD"))
+
+    def look_up(match: re.Match[str]) -> str:
+        # Elsewhere an unknown name stays as it is, because it may be part of a password.
+        return known.get(match[1] or match[2], "" if is_list else match[0])
+
+    expanded = re.sub(r"\$(?:(\w+)|\{(\w+)\})", look_up, value)
+    # An empty entry would stand for the working directory.
+    return expanded.strip(":") if is_list and expanded != value else expanded
 
 
 def parse(name: str, text: str, dialect: str) -> UserOptions:

@@ -47,7 +47,7 @@ class MPIRunner(DistributedRunner):
             # MPI must see the one machine that there is.
             facts = facts.replace(misnamed=False)
         command = entry.command(self._rank_defaults(env, facts), prefix=self._prefix(env, facts))
-        variables = {**command.env, **user.variables}
+        variables = {**command.env, **user.expanded({**env.variables, **command.env})}
         variables.update(hostname_variables(env, facts, variables.get("LD_PRELOAD")))
         directory = os.path.join(entry.directory, user.directory) if user.directory else command.cwd
         # Session files land in the job's own folder, which is removed however mpirun ends.
@@ -79,7 +79,7 @@ class MPIRunner(DistributedRunner):
         remedy = None if facts.hostname_library else _NO_LIBRARY
         port = None if probes.is_one_machine(env) else env.settings.ssh_port
         ports = {"sshd": port} if port and not env.is_leader else {}
-        return Plan(ranks=ranks, ssh=Ssh(facts.private_dir, port, remedy), ports=ports)
+        return Plan(ranks=ranks, ssh=Ssh(facts.private_dir, port, remedy), ports=ports, slots=probes.processes_per_host(env))
 
     def total_processes(self, env: Environment) -> int:
         return env.option("total_processes").integer(_slots(env), 1)
@@ -111,8 +111,12 @@ class MPIRunner(DistributedRunner):
             "btl": "^openib",
             "orte_abort_on_non_zero_status": "1",
             "btl_vader_single_copy_mechanism": "none",
-            "orte_keep_fqdn_hostnames": "1",
+            # The job's names may have domains. The machine's own has one that must be cut off.
+            "orte_keep_fqdn_hostnames": "1" if any("." in name for name in hosts) else "0",
         }
+        if facts.mpi == "openmpi5" and spread and facts.misnamed and not facts.hostname_library:
+            # Only by its address can it tell that the leader's name means this machine.
+            parameters["prte_do_not_resolve"] = "0"
         if env.network_interface in ("lo", "lo0"):
             # Open MPI 5 refuses that interface here.
             parameters.pop("oob_tcp_if_include", None)
@@ -201,7 +205,7 @@ def _slots(env: Environment) -> int:
 def _nccl_defaults(env: Environment, facts: Facts) -> dict[str, str]:
     return {
         **probes.interface_defaults(env, facts, "NCCL_SOCKET_IFNAME"),
-        **probes.efa_defaults(env, facts),
+        **probes.efa_defaults(env),
         "NCCL_DEBUG": "INFO",
         **probes.host_identity(env),
     }
