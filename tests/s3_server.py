@@ -14,6 +14,11 @@ MINIO = CACHE / "programs/minio/bin/minio"
 REGION, KEY = "eu-north-1", "only-for-tests"
 
 
+def _drop_expect_header(request, **_):
+    """With it, Python 3.8's botocore stalls for 30 s after sending an empty object."""
+    del request.headers["Expect"]
+
+
 @contextlib.contextmanager
 def minio():
     """A client for a new server. Its `variables` point a job at the same one."""
@@ -39,6 +44,7 @@ def minio():
             output.wait_for("API:")
             keys = {"aws_access_key_id": KEY, "aws_secret_access_key": KEY}
             client = boto3.client("s3", REGION, endpoint_url=f"http://{address}", **keys)
+            client.meta.events.register("before-sign.s3.PutObject", _drop_expect_header)
             client.variables = {name.upper(): KEY for name in keys}
             client.variables.update(AWS_REGION=REGION, S3_ENDPOINT_URL=f"http://{address}")
             with contextlib.closing(client):

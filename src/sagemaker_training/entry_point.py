@@ -7,7 +7,7 @@ import os
 import sys
 from typing import Any, Mapping, Sequence
 
-from sagemaker_training import environment, modules, process, runner
+from sagemaker_training import environment, modules, params, process, runner
 from trainlaunch.staging import entry_points as _entry_points
 from trainlaunch.staging.fetch import fetch as _fetch
 
@@ -30,7 +30,7 @@ def run(
         name = process.validate_entry_point(user_entry_point)
         if uri != environment.code_dir and not _entry_points.is_there(name, environment.code_dir):
             with process._as_client_error():
-                _fetch(uri, environment.code_dir)
+                _fetch(uri, environment.code_dir, os.environ.get(params.REGION_NAME_ENV))
         install(user_entry_point, environment.code_dir, capture_error)
         if type(chosen).run.__module__.partition(".")[0] != __package__:
             return chosen.run(wait, capture_error)

@@ -8,7 +8,8 @@ import os
 import tempfile
 from typing import Any, Iterator
 
-from sagemaker_training import environment, process
+from sagemaker_training import environment, errors, params, process
+from trainlaunch.model.errors import LaunchError as _LaunchError
 from trainlaunch.platforms.result_files import ResultFiles as _ResultFiles
 from trainlaunch.staging import fetch as _fetch
 
@@ -49,13 +50,16 @@ def download_and_extract(uri: str, path: str) -> None:
     os.makedirs(path, exist_ok=True)
     if not os.listdir(path):
         with process._as_client_error():
-            _fetch.fetch(uri, os.path.abspath(path))
+            _fetch.fetch(uri, os.path.abspath(path), os.environ.get(params.REGION_NAME_ENV))
 
 
 def s3_download(url: str, dst: str) -> None:
     if not url.startswith("s3://"):
         raise ValueError(f"{url} is not an S3 address. Write it as s3://bucket/key.")
-    from trainlaunch.staging.download import download
+    from trainlaunch.staging.download import Download
 
-    with process._as_client_error():
-        download(url, dst)
+    try:
+        if not Download(url, os.environ.get(params.REGION_NAME_ENV)).save_object(os.fspath(dst)):
+            raise _LaunchError("there is no such key. Check the address")
+    except _LaunchError as error:
+        raise errors.ClientError(f"Cannot download {url}: {error}.") from error

@@ -18,4 +18,5 @@ def start_sync(
     if not s3_output_location:
         return None
     job = os.environ.get(params.TRAINING_JOB_ENV)
+    region = region or os.environ.get(params.REGION_NAME_ENV)
     return _sync.start_sync(environment.output_dir, s3_output_location, job, region, endpoint_url)

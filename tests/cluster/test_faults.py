@@ -233,7 +233,7 @@ def test_dns_may_lag(cluster):
     job = cluster({**COLLECTIVE, "requirements.txt": "pip"}, MPI)
     for host in job.names:
         job.cluster.set_known_names(host, [])
-    job.start().wait_for("is installed already")
+    job.start().wait_for("already satisfied")
     for host in job.names:
         job.cluster.set_known_names(host, job.names)
     job.succeeds()

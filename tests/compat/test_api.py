@@ -259,6 +259,20 @@ def test_start_sync(call, s3):
     assert json.load(stored["Body"]) == [1]
 
 
+def test_s3_download(call, s3):
+    s3.put_object(Bucket="bucket", Key="api/answer", Body=b"42")
+    code = """
+        path = f"{environment.base_dir}/answer"
+        try:
+            files.s3_download("s3://bucket/api/absent", path)
+        except errors.ClientError as error:
+            assert "no such key" in str(error) and not os.path.exists(path)
+            files.s3_download("s3://bucket/api/answer", path)
+        print(files.read_file(path))
+    """
+    assert call(code, variables=s3.variables).printed() == 42
+
+
 def test_a_status_that_the_caller_throws_away_is_no_success(call):
     code = """
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)

@@ -113,5 +113,10 @@ def test_an_entry_point_that_cannot_run(solo, program, content, cause):
     assert cause in job.run().failure
 
 
+def test_a_job_with_no_code(solo):
+    job = solo(None, {"sagemaker_program": "t.py"}).run()
+    assert "That is empty: set sagemaker_submit_directory" in job.failure
+
+
 def test_a_folder_that_another_package_would_shadow(solo):
     assert "Add json/__init__.py" in solo({"json/tool.py": "from . import mine"}).run().failure

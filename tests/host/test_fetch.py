@@ -10,12 +10,13 @@ import random
 import shutil
 import tarfile
 import threading
+import time
 
 import pytest
 
 from harness import write_files
-from trainlaunch.staging.download import PART
 
+PART = 8 << 20
 SCRIPT = "import json, lib.part; print(json.dumps(lib.part.ANSWER))"
 FILES = {"t.py": SCRIPT, "lib/part.py": "ANSWER = 42", "lib/empty": ""}
 
@@ -140,7 +141,7 @@ def faulty_route(s3, fault):
         def do_GET(self):
             address = s3.variables["S3_ENDPOINT_URL"].partition("://")[2]
             with contextlib.closing(http.client.HTTPConnection(address)) as server:
-                server.request("GET", self.path, headers=dict(self.headers))
+                server.request(self.command, self.path, headers=dict(self.headers))
                 answer = server.getresponse()
                 status, headers, body = fault(
                     self, answer.status, answer.getheaders(), answer.read()
@@ -153,12 +154,18 @@ def faulty_route(s3, fault):
             with contextlib.suppress(OSError):
                 self.wfile.write(body)
 
+        do_HEAD = do_GET
+
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Route) as route:
         threading.Thread(target=route.serve_forever, daemon=True).start()
         try:
             yield {**s3.variables, "S3_ENDPOINT_URL": f"http://127.0.0.1:{route.server_port}"}
         finally:
             route.shutdown()
+
+
+def is_late_part(request):
+    return not request.headers.get("Range", "bytes=0-").startswith("bytes=0-")
 
 
 @pytest.fixture(scope="module")
@@ -180,15 +187,21 @@ def test_passing_faults_are_retried_and_a_long_download_shows_progress(submit, s
     seen = []
 
     def fault(request, status, headers, body):
-        """Each part is refused, and the first also breaks off until the progress line is due."""
-        seen.append(request.headers["Range"])
-        if seen.count(seen[-1]) == 1:
+        """Each part is refused. The first then breaks off more often than boto3 would try."""
+        part = request.headers["Range"]
+        seen.append(part)
+        if part and seen.count(part) == 1:
             return 503, [("Content-Length", "0")], b""
-        return status, headers, body[:1000] if len(seen) <= 6 else body
+        if part and not is_late_part(request) and seen.count(part) <= 6:
+            # Together, these last until the progress line is due.
+            time.sleep(1)
+            return status, headers, body[:1000]
+        return status, headers, body
 
     with faulty_route(s3, fault) as variables:
         job = submit(large[0]).run(variables)
     assert job.printed() == large[1]
+    assert "Trying S3 again" in job.err.text
     assert f"of 16 MB of {large[0]}" in job.err.text
 
 
@@ -196,8 +209,7 @@ def test_denied_access(submit, s3, large):
     denial = b"<Error><Code>AccessDenied</Code><Message>Access Denied.</Message></Error>"
 
     def fault(request, status, headers, body):
-        late = not request.headers["Range"].startswith("bytes=0-")
-        return (403, [], denial) if late else (status, headers, body)
+        return (403, [], denial) if is_late_part(request) else (status, headers, body)
 
     with faulty_route(s3, fault) as variables:
         assert_refused(submit(large[0]).run(variables), large[0], "Let the job's role read it")
@@ -205,8 +217,7 @@ def test_denied_access(submit, s3, large):
 
 def test_a_stop_leaves_nothing_half_unpacked(submit, s3, large):
     def fault(request, status, headers, body):
-        late = not request.headers["Range"].startswith("bytes=0-")
-        return (503, [], b"") if late else (status, headers, body)
+        return (503, [], b"") if is_late_part(request) else (status, headers, body)
 
     with faulty_route(s3, fault) as variables:
         job = submit(large[0]).start(variables)

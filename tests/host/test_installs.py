@@ -114,19 +114,9 @@ def test_the_setting_names_another_file_or_none(solo, image):
     assert run("env/train.txt").printed() == 42
 
 
-@pytest.mark.parametrize(
-    "text, skipped",
-    [
-        ("\ufeffpytest>=1  # why\r\n\r\n--no-index\r\nabsent; python_version < '3'", True),
-        ("pytest<1", False),
-        ("pytest\nabsent", False),
-        ("boto3[crt]", False),
-        ("-r more.txt", False),
-    ],
-)
-def test_the_installer_is_skipped_only_if_all_is_there(solo, text, skipped):
-    job = solo({"t.py": "", "requirements.txt": text, "more.txt": "absent"}).run()
-    assert ("is installed already" in job.err.text, job.status == 0) == (skipped, skipped)
+def test_requirements_that_are_met_need_no_index(solo):
+    text = "\ufeffpytest>=1  # why\r\n\r\n--no-index\r\nabsent; python_version < '3'"
+    assert solo({"t.py": "print(1)", "requirements.txt": text}).run().printed() == 1
 
 
 @pytest.mark.parametrize(

@@ -79,6 +79,7 @@ def test_the_wheel_needs_no_compiler_and_few_packages(wheel):
         "psutil",
         "retrying",
     ]
+    assert 'Requires-Dist: tomli>=1.1; python_version < "3.11"' in metadata
 
 
 def test_the_upgrade_steps_mend_a_mixed_installation(wheel, tmp_path, solo, original):

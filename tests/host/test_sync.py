@@ -313,27 +313,18 @@ def test_a_rewrite_that_changes_neither_size_nor_times_wins(sync, no_inotify, po
     job.loses_nothing({"stamped": "new", "mapped": "new"})
 
 
-def test_odd_names_arrive_and_an_impossible_one_is_listed(sync, proxy):
+def test_odd_names_arrive_and_an_impossible_one_is_listed(sync):
     names = ["a b", "a+b", "a%20b", "?#&=", "é/名前", "line\nbreak", "-rf", ".hidden", "q\"'", "~"]
     too_long = "/".join(["n" * 250] * 5)
     job = sync(f"""
-        write("first")
-        pause()
-        write("second")
-        pause()
         for name in {names!a}:
             write(name, ascii(name))
         write(os.fsdecode(b"latin-\\xe9"))
         pause()
         write({too_long!r})
-    """).start(proxy.variables)
-    expected = dict.fromkeys(["first", "second", "latin-%E9"], "x")
-    expected.update({name: ascii(name) for name in names})
-    job.arrives({"first": "x"}).resume().arrives({"second": "x"})
-    by_client = proxy.count(b"Boto3/")
-    job.resume().arrives(expected)
-    # Only the client names itself, so the shortcut has signed all the odd names correctly.
-    assert proxy.count(b"Boto3/") == by_client > 0
+    """).start()
+    expected = {"latin-%E9": "x", **{name: ascii(name) for name in names}}
+    job.arrives(expected)
     assert job.resume().ends().stored() == expected
     assert list(job.lost()) == [too_long]
 
@@ -347,7 +338,7 @@ def upload_one_by_one(job):
     job.loses_nothing(dict.fromkeys("abc", "x"))
 
 
-def test_the_shortcut_works_over_tls_with_a_roles_credentials(sync, s3, proxies, tmp_path):
+def test_uploads_work_over_tls_with_a_roles_credentials(sync, s3, proxies, tmp_path):
     certificate, key = tmp_path / "certificate", tmp_path / "key"
     make = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=test"
     names = ["-addext", "subjectAltName=IP:127.0.0.1", "-out", certificate, "-keyout", key]
@@ -372,14 +363,6 @@ def test_the_shortcut_works_over_tls_with_a_roles_credentials(sync, s3, proxies,
         "AWS_CA_BUNDLE": str(certificate),
     }
     upload_one_by_one(sync(ONE_BY_ONE).start(variables))
-    (last,) = [request for request in proxy.requests if b"/c " in request]
-    assert b"Boto3/" not in last
-
-
-def test_the_client_takes_over_when_the_shortcut_is_refused(sync, proxy):
-    proxy.admit = lambda request: b"Boto3/" in request
-    upload_one_by_one(sync(ONE_BY_ONE).start(proxy.variables))
-    assert proxy.count(b"PUT") > proxy.count(b"Boto3/") == 3
 
 
 def test_a_configured_proxy_is_never_bypassed(sync, proxy):

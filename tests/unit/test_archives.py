@@ -97,6 +97,28 @@ def test_links_inside_the_code_and_absolute_names_are_kept(tmp_path):
     assert [(code / name).read_text() for name in ("l", "h", "abs")] == ["1", "1", "3"]
 
 
+def test_a_tar_that_ends_with_a_zip_is_a_tar(tmp_path):
+    (tmp_path / "model.pt").write_bytes(zip_bytes([("weights", FILE, "")]))
+    with tarfile.open(tmp_path / "packed", "w") as tar:
+        tar.add(tmp_path / "model.pt", "model.pt")
+    assert os.listdir(unpacked(tmp_path, (tmp_path / "packed").read_bytes())) == ["model.pt"]
+
+
+@pytest.mark.parametrize(
+    "system, stored",
+    [(3, "d/é.py".encode()), (0, "d\\é.py".encode("cp437")), (3, None), (0, None)],
+    ids=["macOS", "Windows", "marked as UTF-8", "marked on Windows"],
+)
+def test_the_names_in_a_zip(tmp_path, system, stored):
+    """zipfile marks every name that is not ASCII, so the others are put in afterwards."""
+    data, member = io.BytesIO(), zipfile.ZipInfo("?" * len(stored) if stored else "d/é.py")
+    member.create_system = system
+    with zipfile.ZipFile(data, "w") as archive:
+        archive.writestr(member, "text")
+    packed = data.getvalue().replace(b"?" * len(stored), stored) if stored else data.getvalue()
+    assert (unpacked(tmp_path, packed) / "d/é.py").read_text() == "text"
+
+
 THREE = [(name, FILE, "") for name in "abc"]
 
 

@@ -4,7 +4,8 @@ import math
 
 import pytest
 
-from trainlaunch.sync import account, handle, reports
+from trainlaunch.sync import account, handle
+from trainlaunch.sync.reports import Report, Target
 
 
 class EndlessUpload:
@@ -17,7 +18,7 @@ class EndlessUpload:
     def monotonic(self):
         return self.now
 
-    def start(self, orders, reports_to):
+    def start(self, target, reports_to):
         self.account = reports_to
         return self
 
@@ -28,7 +29,7 @@ class EndlessUpload:
         self.now += math.ceil(seconds)
         assert self.now < 10_000, "the sweep never gave up"
         if self.now <= self.progress_until:
-            self.account.enter(reports.PROGRESS)
+            self.account.enter(Report.PROGRESS)
         return False
 
     def close(self):
@@ -56,8 +57,8 @@ def test_the_sweep_gives_up_and_lists_the_rest(
     monkeypatch.setattr(handle, "Helper", upload.start)
     (tmp_path / "loss.png").write_text("x")
 
-    sync = handle.Sync(str(tmp_path), "s3://bucket/job", None, None)
-    sync.finish(succeeded=succeeded, stopped_at=lambda: stopped_at)
+    sync = handle.Sync(Target(str(tmp_path), "s3://bucket/job", None, None))
+    sync.finish(succeeded=succeeded, stopped_at=lambda: stopped_at, seconds_until_kill=120)
 
     assert upload.now == limit + 1
     assert upload.closed

@@ -84,9 +84,8 @@ class TensorFlowDefaults(WrappingRunner):
         facts, model_dir = self.inner.probe(env), str(env.hyperparameters.get("model_dir"))
         if not model_dir.startswith("s3://") or "S3_REGION" in env.variables:
             return facts
-        argv = [sys.executable, "-m", "trainlaunch.system.s3", model_dir]
-        variables = {**env.variables, "SAGEMAKER_REGION": env.region or ""}
-        region = probe(argv, variables, env.settings.probe_timeout) or ""
+        argv = [sys.executable, "-m", "trainlaunch.system.s3", model_dir, env.region or ""]
+        region = probe(argv, env.variables, env.settings.probe_timeout) or ""
         return facts.replace(bucket_region=region.strip())
 
     def plan(self, env: Environment, entry: EntryPoint, facts: Facts) -> Plan:

@@ -1,62 +1,50 @@
-"""Unpacks a tar file as it arrives, or a zip file, in flat memory."""
+"""Unpacks a tar or zip file."""
 
 from __future__ import annotations
 
 import contextlib
-import importlib
-import io
 import os
 import shutil
 import stat
 import tarfile
-from typing import IO, Any, BinaryIO, Iterator
+import zipfile
+from typing import IO, Any
 
 from trainlaunch.model.errors import LaunchError
 from trainlaunch.staging.folder import Folder, skip
 
-CHUNK = 1 << 20
-
 _SUFFIXES = (".tar.gz", ".tgz", ".tar", ".tar.bz2", ".tar.xz", ".zip")
-_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ\0": "lzma"}
-_ZIP = (b"PK\3\4", b"PK\5\6")
-_REMEDY = "Pack and upload the code again"
+_ZIP_NAME_IS_UTF8, _ZIP_MADE_ON_WINDOWS = 0x800, 0
 
 
-def place(source: io.BufferedReader, name: str, folder: Folder) -> None:
-    """The content says what it is, because the SDK calls any upload sourcedir.tar.gz."""
-    start = source.peek(512)
-    compression = next((m for magic, m in _COMPRESSIONS.items() if start.startswith(magic)), None)
-    if start.startswith(_ZIP):
-        with _blaming_the_archive():
-            _unzip(source, folder)
-    elif compression or start[257:262] == b"ustar" or name.endswith(_SUFFIXES):
-        with _blaming_the_archive():
-            _untar(
-                importlib.import_module(compression).open(source) if compression else source, folder
-            )
-    elif file := folder.create(name):
-        with file:
-            shutil.copyfileobj(source, file, CHUNK)
+def unpack(path: str, name: str, folder: Folder) -> None:
+    """Unpacks an archive, or copies any other file as ``name``.
 
-
-@contextlib.contextmanager
-def _blaming_the_archive() -> Iterator[None]:
+    The content decides, because the SDK calls any upload sourcedir.tar.gz.
+    """
     try:
-        yield
-    except LaunchError:
-        raise
+        # In this order: a tar whose last member is a zip passes for one.
+        if tarfile.is_tarfile(path):
+            _untar(path, folder)
+        elif zipfile.is_zipfile(path):
+            _unzip(path, folder)
+        elif name.endswith(_SUFFIXES):
+            raise ValueError("neither a tar nor a zip file")
+        elif target := folder.add_file(name):
+            shutil.copyfile(path, target)
     except Exception as error:
         # Each decompressor has errors of its own. Only the disk's have an errno.
-        if isinstance(error, OSError) and error.errno:
+        if isinstance(error, LaunchError) or getattr(error, "errno", None):
             raise
-        problem = (str(error).splitlines() or [type(error).__name__])[0].rstrip(":")
-        raise LaunchError(f"it is cut short or damaged ({problem}). {_REMEDY}") from error
+        raise LaunchError(
+            f"it is cut short or damaged ({error}). Pack and upload the code again"
+        ) from error
 
 
 class _StrictMember(tarfile.TarInfo):
     @classmethod
     def fromtarfile(cls, tar: tarfile.TarFile) -> Any:
-        """tarfile takes a damaged or missing header for the archive's end."""
+        """tarfile would take a damaged or missing header for the archive's end."""
         try:
             return super().fromtarfile(tar)
         except tarfile.HeaderError as error:
@@ -65,87 +53,54 @@ class _StrictMember(tarfile.TarInfo):
             raise tarfile.ReadError(str(error)) from error
 
 
-class _Forward:
-    """Lets tarfile seek in a stream. Its own stream mode copies every byte several times."""
-
-    def __init__(self, stream: IO[bytes]) -> None:
-        self._stream = stream
-        self._position = 0
-
-    def read(self, size: int) -> bytes:
-        if not 0 <= size <= CHUNK:
-            raise tarfile.ReadError(f"a header of {size} bytes")
-        data = self._stream.read(size)
-        self._position += len(data)
-        return data
-
-    def tell(self) -> int:
-        return self._position
-
-    def seek(self, position: int) -> None:
-        # For an empty archive, older Pythons ask for -1.
-        if 0 <= position < self._position:
-            raise tarfile.ReadError("a member of negative size")
-        while position > self._position and self.read(min(position - self._position, CHUNK)):
-            pass
-
-
-def _untar(stream: IO[bytes], folder: Folder) -> None:
-    reader: Any = _Forward(stream)
-    tar: Any = tarfile.TarFile(fileobj=reader, tarinfo=_StrictMember)
-    while member := tar.next():
-        tar.members.clear()
-        folder.budget.spend(member.size)
-        if member.isdir():
-            folder.add_directory(member.name)
-        elif member.issym():
-            folder.add_link(member.name, member.linkname)
-        elif member.islnk():
-            folder.add_hard_link(member.name, member.linkname)
-        elif not member.isfile():
-            skip(member.name, "it is a device or a FIFO")
-        elif file := folder.create(member.name, member.mode):
-            with file:
-                shutil.copyfileobj(tar.extractfile(member), file, CHUNK // 4)
-                file.flush()
+def _untar(path: str, folder: Folder) -> None:
+    with tarfile.open(path, tarinfo=_StrictMember) as tar:
+        for member in tar:
+            folder.budget.spend(member.size)
+            if member.isdir():
+                folder.add_directory(member.name)
+            elif member.issym():
+                folder.add_link(member.name, member.linkname)
+            elif member.islnk():
+                folder.add_hard_link(member.name, member.linkname)
+            elif not (content := tar.extractfile(member)):
+                skip(member.name, "it is a device or a FIFO")
+            elif target := folder.add_file(member.name, member.mode):
+                _fill(target, content)
                 with contextlib.suppress(OverflowError, ValueError):
-                    os.utime(file.fileno(), (member.mtime, member.mtime))
-    # The checksum comes after the last member.
-    while data := stream.read(CHUNK):
-        folder.budget.spend(len(data), files=0)
-        if data.strip(b"\0"):
-            raise tarfile.ReadError("there is more after its end mark")
+                    os.utime(target, (member.mtime, member.mtime))
+        # The checksum comes after the last member, where tarfile stops reading.
+        while rest := tar.fileobj.read(1 << 20):
+            folder.budget.spend(len(rest), files=0)
+            if rest.strip(b"\0"):
+                raise tarfile.ReadError("there is more after its end mark")
 
 
-def _unzip(source: BinaryIO, folder: Folder) -> None:
-    import zipfile
-
-    with contextlib.ExitStack() as stack:
-        if not source.seekable():
-            # A zip's table of contents is at its end.
-            copy = stack.enter_context(open(os.path.join(folder.scratch, "zip"), "w+b"))
-            shutil.copyfileobj(source, copy, CHUNK)
-            source = copy
-        archive = stack.enter_context(zipfile.ZipFile(source))
+def _unzip(path: str, folder: Folder) -> None:
+    with zipfile.ZipFile(path) as archive:
         members = archive.infolist()
         folder.budget.spend(sum(member.file_size for member in members), len(members))
         for member in members:
             mode, name = member.external_attr >> 16, _zip_name(member)
-            if name.endswith("/"):
-                folder.add_directory(name)
-            elif stat.S_ISLNK(mode):
-                with archive.open(member) as content:
+            with archive.open(member) as content:
+                if name.endswith("/"):
+                    folder.add_directory(name)
+                elif stat.S_ISLNK(mode):
                     folder.add_link(name, os.fsdecode(content.read(4096)))
-            elif file := folder.create(name, mode or 0o644):
-                with file, archive.open(member) as content:
-                    shutil.copyfileobj(content, file, CHUNK)
+                elif target := folder.add_file(name, mode or 0o644):
+                    _fill(target, content)
 
 
-def _zip_name(member: Any) -> str:
-    name: str = member.filename
-    if not member.flag_bits & 0x800:
-        # macOS and Info-ZIP write UTF-8 without saying so.
-        with contextlib.suppress(UnicodeError):
-            name = name.encode("cp437").decode()
-    # Older tools on Windows write its own separator.
-    return name.replace("\\", "/") if member.create_system == 0 else name
+def _fill(path: str, content: IO[bytes]) -> None:
+    # Not "wb": ext4 would flush the truncated file to the disk at its close.
+    with open(path, "ab") as file:
+        shutil.copyfileobj(content, file)
+
+
+def _zip_name(member: zipfile.ZipInfo) -> str:
+    if member.create_system == _ZIP_MADE_ON_WINDOWS:
+        return member.filename.replace("\\", "/")
+    if member.flag_bits & _ZIP_NAME_IS_UTF8:
+        return member.filename
+    # Other systems store a name's own bytes, which zipfile has read as Windows would.
+    return os.fsdecode(member.orig_filename.encode("cp437"))

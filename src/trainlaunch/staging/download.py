@@ -1,16 +1,15 @@
-"""Reads an S3 object, or everything under a prefix, with several requests at a time."""
+"""Downloads an S3 object, or everything under a prefix."""
 
 from __future__ import annotations
 
-import io
 import logging
-import shutil
+import textwrap
+import threading
 import time
-from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Callable, Iterable, Iterator, TypeVar
+from concurrent.futures import ThreadPoolExecutor
+from typing import Callable, TypeVar, cast
 
-from botocore import exceptions
+from botocore.exceptions import ClientError
 from retrying import Retrying
 
 from trainlaunch.model.errors import LaunchError
@@ -22,171 +21,112 @@ log = logging.getLogger("trainlaunch")
 
 T = TypeVar("T")
 
-PART = 8 << 20
-_AT_A_TIME = 6
+_FILES_AT_A_TIME = 8
 _RETRY_SECONDS = 60
 _PROGRESS_SECONDS = 5
-
 _REMEDIES = {
     "NoSuchBucket": "Check the bucket's name",
     "AccessDenied": "Let the job's role read it (s3:GetObject and s3:ListBucket)",
 }
 
 
-class NoSuchObject(LaunchError):
-    pass
-
-
-class Source:
-    def __init__(self, uri: str, region: str | None = None) -> None:
+class Download:
+    def __init__(self, uri: str, region: str | None) -> None:
         self._uri = uri
         self._bucket, self._key = s3.split_uri(uri)
-        # We retry by ourselves, because botocore gives up on a body that breaks off.
-        self._client = _persist(
-            lambda: s3.client(region, read_timeout=20, retries={"max_attempts": 0})
-        )
-        self._reported = time.monotonic()
+        self._client = _with_retries(lambda: s3.client(region))
+        self._received = self._size = 0
+        self._reported_at = time.monotonic()
+        self._lock = threading.Lock()
 
-    def open(self) -> io.BufferedReader:
-        if not self._key or self._key.endswith("/"):
-            raise NoSuchObject("it is a prefix")
-        first, size, version = self._read(self._key, 0)
-        Budget().spend(size)
+    def save_object(self, path: str) -> bool:
+        """Returns False if no object has this very key."""
+        if not self._key or self._key.endswith("/") or not _with_retries(self._find_object):
+            return False
+        self._save(self._key, path)
+        return True
 
-        def parts() -> Iterator[bytes]:
-            yield first
-            starts = range(len(first), size, PART)
-            for start, (data, _, _) in zip(
-                starts, _ahead(lambda start: self._read(self._key, start, version), starts)
-            ):
-                self._show_progress(start, size)
-                yield data
-
-        return io.BufferedReader(_Joined(parts()), 1 << 16)
-
-    def copy_prefix(self, folder: Folder) -> None:
+    def save_prefix(self, folder: Folder) -> None:
         prefix = self._key.rstrip("/") + "/" if self._key else ""
-        sizes = dict(self._list(prefix, folder.budget))
+        sizes = _with_retries(lambda: self._list(prefix))
         if not sizes:
             raise LaunchError("there is no such key, and nothing under it. Check the address")
-
-        def copy(key: str) -> int:
+        self._size = sum(sizes.values())
+        paths = {}
+        for key in sizes:
             name = key[len(prefix) :]
             if not name or name.endswith("/"):
                 folder.add_directory(name)
-            elif file := folder.create(name):
-                with file:
-                    version = None
-                    for start in range(0, sizes[key], PART):
-                        data, _, version = self._read(key, start, version)
-                        file.write(data)
-            return sizes[key]
+            elif path := folder.add_file(name):
+                paths[key] = path
+        with ThreadPoolExecutor(_FILES_AT_A_TIME, thread_name_prefix="download") as pool:
+            list(pool.map(self._save, paths.keys(), paths.values()))
 
-        done, total = 0, sum(sizes.values())
-        for size in _ahead(copy, sizes):
-            done += size
-            self._show_progress(done, total)
-
-    def _list(self, prefix: str, budget: Budget) -> Iterator[tuple[str, int]]:
-        request = {"Bucket": self._bucket, "Prefix": prefix}
-        while True:
-            page = _persist(lambda: self._client.list_objects_v2(**request))
-            for entry in page.get("Contents", ()):
-                budget.spend(entry["Size"])
-                yield entry["Key"], entry["Size"]
-            if not page.get("IsTruncated"):
-                return
-            request["ContinuationToken"] = page["NextContinuationToken"]
-
-    def _read(self, key: str, start: int, version: str | None = None) -> tuple[bytes, int, str]:
-        """One part, with the object's size and version."""
-        request = {"Bucket": self._bucket, "Key": key, "Range": f"bytes={start}-{start + PART - 1}"}
-
-        def get() -> tuple[bytes, int, str]:
-            try:
-                answer = self._client.get_object(
-                    **request, **({"IfMatch": version} if version else {})
-                )
-            except exceptions.ClientError as error:
-                # An empty object has no first byte.
-                if _code(error) == "InvalidRange" and not start:
-                    return b"", 0, ""
-                raise
-            data = answer["Body"].read()
-            size = answer.get("ContentRange", "").rpartition("/")[2] or len(data)
-            return data, int(size), answer["ETag"]
-
-        return _persist(get)
-
-    def _show_progress(self, done: int, size: int) -> None:
-        if time.monotonic() - self._reported >= _PROGRESS_SECONDS:
-            self._reported = time.monotonic()
-            log.info("Fetched %d of %d MB of %s", done / 1e6, size / 1e6, self._uri)
-
-
-def download(uri: str, path: str) -> None:
-    try:
-        with Source(uri).open() as source, open(path, "wb") as file:
-            shutil.copyfileobj(source, file, PART)
-    except LaunchError as error:
-        raise LaunchError(f"Cannot download {uri}: {error}.") from error
-
-
-class _Joined(io.RawIOBase):
-    def __init__(self, parts: Iterator[bytes]) -> None:
-        self._parts = parts
-        self._rest = memoryview(b"")
-
-    def readable(self) -> bool:
+    def _find_object(self) -> bool:
+        # Not head_object, whose refusals give no reason.
+        try:
+            answer = self._client.get_object(Bucket=self._bucket, Key=self._key)
+        except self._client.exceptions.NoSuchKey:
+            return False
+        answer["Body"].close()
+        self._size = answer["ContentLength"]
+        Budget().spend(self._size)
         return True
 
-    def readinto(self, buffer: Any) -> int:
-        if not self._rest:
-            self._rest = memoryview(next(self._parts, b""))
-        count = min(len(buffer), len(self._rest))
-        buffer[:count], self._rest = self._rest[:count], self._rest[count:]
-        return count
+    def _list(self, prefix: str) -> dict[str, int]:
+        sizes, budget = {}, Budget()
+        paginator = self._client.get_paginator("list_objects_v2")
+        for page in paginator.paginate(Bucket=self._bucket, Prefix=prefix):
+            for entry in page.get("Contents", ()):
+                budget.spend(entry["Size"])
+                sizes[entry["Key"]] = entry["Size"]
+        return sizes
+
+    def _save(self, key: str, path: str) -> None:
+        options = {"Callback": self._show_progress, "Config": s3.transfer_config()}
+        _with_retries(lambda: self._client.download_file(self._bucket, key, path, **options))
+
+    def _show_progress(self, count: int) -> None:
+        with self._lock:
+            # A download that starts over counts some bytes twice.
+            self._received = min(self._received + count, self._size)
+            if time.monotonic() - self._reported_at >= _PROGRESS_SECONDS:
+                self._reported_at = time.monotonic()
+                megabytes = self._received / 1e6, self._size / 1e6
+                log.info("Fetched %d of %d MB of %s", *megabytes, self._uri)
 
 
-def _ahead(work: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
-    """The results in order. Unlike a pool's map, it holds only a few that nobody has taken."""
-    with ThreadPoolExecutor(_AT_A_TIME) as pool:
-        pending: deque[Future[T]] = deque()
-        for item in items:
-            pending.append(pool.submit(work, item))
-            if len(pending) == _AT_A_TIME:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-
-
-def _persist(request: Callable[[], T]) -> T:
+def _with_retries(request: Callable[[], T]) -> T:
+    """Rides out an outage that outlasts boto3's own retries, and words the last error."""
     retrying = Retrying(
-        retry_on_exception=_is_transient,
-        stop_max_delay=_RETRY_SECONDS * 1000,
+        retry_on_exception=_should_retry,
+        # Even a download that had run for longer gets a second attempt.
+        stop_func=lambda attempts, ms: attempts > 1 and ms > _RETRY_SECONDS * 1000,
         wait_exponential_multiplier=50,
         wait_exponential_max=3000,
     )
     try:
-        result: T = retrying.call(request)
-    except exceptions.ClientError as error:
-        code = _code(error)
+        return cast(T, retrying.call(request))
+    except ClientError as error:
+        code = s3.error_code(error)
         remedy = _REMEDIES.get(code, "Check the address, and the job's role")
-        said = error.response["Error"].get("Message", "").rstrip(".")
-        kind = NoSuchObject if code == "NoSuchKey" else LaunchError
-        raise kind(f"{said} ({code}). {remedy}") from error
+        message = error.response["Error"].get("Message", "").rstrip(".")
+        raise LaunchError(f"{message} ({code}). {remedy}") from error
     except Exception as error:
-        problem = " ".join(str(error).split())[:300].rstrip(".")
-        raise LaunchError(f"{problem}. Check the job's role and its route to S3") from error
-    return result
+        # Only the disk's errors have an errno.
+        if isinstance(error, LaunchError) or getattr(error, "errno", None):
+            raise
+        raise LaunchError(
+            f"{_one_line(error)}. Check the job's role and its route to S3"
+        ) from error
 
 
-def _is_transient(error: BaseException) -> bool:
-    passing = s3.is_transient(error)
-    if passing:
-        log.info("Trying S3 again after: %s", " ".join(str(error).split())[:200])
-    return passing
+def _should_retry(error: BaseException) -> bool:
+    transient = s3.is_transient(error)
+    if transient:
+        log.info("Trying S3 again after: %s", _one_line(error))
+    return transient
 
 
-def _code(error: Any) -> str:
-    return str(error.response["Error"].get("Code"))
+def _one_line(error: BaseException) -> str:
+    return textwrap.shorten(str(error), 300).rstrip(".")

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import difflib
 import os
 import re
 import sys
+import unicodedata
 from codecs import BOM_UTF8
+from importlib.machinery import PathFinder
+from itertools import islice
 
 from trainlaunch import standalone
 from trainlaunch.model.errors import LaunchError
@@ -14,18 +18,17 @@ from trainlaunch.staging.packages import is_package
 _FILES_LISTED = 12
 
 
-def check_name(name: str | None, directory: str) -> str:
-    """The entry point's path from the code directory."""
+def check_name(name: str | None, directory: str, key: str = "the entry point") -> str:
+    """The entry point's path from the code directory. ``key`` is where the user gives it."""
     if not name:
         raise LaunchError(
-            "The job names no program. Set the hyperparameter sagemaker_program or the "
-            "variable SAGEMAKER_PROGRAM to a file in the code, such as train.py."
+            f"The job names no program. Set {key} to a file in the code, such as train.py."
         )
     if "\0" not in name:
         for root in (directory, os.path.realpath(directory)):
             path = os.path.relpath(os.path.join(directory, name), root)
             if path.split("/")[0] not in (".", ".."):
-                return path if path.isascii() else _as_saved(path, directory)
+                return _as_saved(path, directory)
     raise LaunchError(
         f"The entry point {name!r} is not allowed. Give a path inside {directory}, "
         "such as train.py or bin/run.sh."
@@ -34,16 +37,17 @@ def check_name(name: str | None, directory: str) -> str:
 
 def _as_saved(path: str, directory: str) -> str:
     """macOS saves an accent as a character of its own, and keyboards do not type it so."""
-    import unicodedata
-
     spellings = path, unicodedata.normalize("NFC", path), unicodedata.normalize("NFD", path)
     return next((s for s in spellings if os.path.exists(os.path.join(directory, s))), path)
 
 
 def is_there(name: str, directory: str) -> bool:
-    path = os.path.join(directory, *module_name(name).split("."))
-    candidates = os.path.join(directory, name), path + ".py", os.path.join(path, "__main__.py")
-    return any(map(os.path.isfile, candidates[: 1 if name.endswith((".py", ".sh")) else 3]))
+    """Whether the code holds a file or a module of that name."""
+    files = [name]
+    if not name.endswith((".py", ".sh")):
+        module = name.replace(".", "/").lstrip("/")
+        files += [f"{module}.py", f"{module}/__main__.py"]
+    return any(os.path.isfile(os.path.join(directory, file)) for file in files)
 
 
 def kind_of(name: str, directory: str) -> str:
@@ -69,8 +73,9 @@ def launch_arguments(name: str, kind: str, directory: str) -> tuple[str, ...]:
             return (sys.executable, "-m", module_name(name))
         raise _missing(name, directory)
     if kind != "executable":
-        as_module = _runs_as_module(name, kind, directory)
-        return (sys.executable, *(("-m", module_name(name)) if as_module else ("--", name)))
+        if _runs_as_module(name, kind, directory):
+            return (sys.executable, "-m", module_name(name))
+        return (sys.executable, "--", name)
     root = os.path.realpath(directory)
     if os.path.commonpath([os.path.realpath(path), root]) != root:
         raise LaunchError(f"The entry point {name} links to outside {directory}. Copy it in.")
@@ -98,8 +103,6 @@ def _runs_as_module(name: str, kind: str, directory: str) -> bool:
     if not folder or not _imports_relatively(os.path.join(directory, name)):
         return False
     if not has(top, "__init__.py"):
-        from importlib.machinery import PathFinder
-
         # A folder with no __init__.py loses to a package of its name anywhere on the path.
         rival = PathFinder.find_spec(top)
         if rival and rival.origin:
@@ -141,21 +144,15 @@ def _executable(name: str, path: str) -> tuple[str, ...]:
 
 
 def _missing(name: str, directory: str) -> LaunchError:
-    import difflib
-    from itertools import islice
-
     everything = (
         os.path.relpath(os.path.join(folder, file), directory)
         for folder, _, files in os.walk(directory)
         for file in files
     )
     found = sorted(islice(everything, 2000), key=lambda path: (path.count("/"), path))
-    if not found:
-        remedy = "That is empty: set sagemaker_submit_directory."
-    else:
-        more = len(found) - _FILES_LISTED
-        remedy = f"It holds: {', '.join(found[:_FILES_LISTED])}{', and more' * (more > 0)}."
-        namesakes = [path for path in found if os.path.basename(path) == os.path.basename(name)]
-        if nearest := namesakes[:1] or difflib.get_close_matches(name, found, n=1):
-            remedy = f"Did you mean {nearest[0]}? {remedy}"
+    listed = [*found[:_FILES_LISTED], "and more"] if len(found) > _FILES_LISTED else found
+    remedy = f"It holds: {', '.join(listed) or 'nothing'}."
+    same_name = [path for path in found if os.path.basename(path) == os.path.basename(name)]
+    if nearest := same_name or difflib.get_close_matches(name, found):
+        remedy = f"Did you mean {nearest[0]}? {remedy}"
     return LaunchError(f"The entry point {name} is not in {directory}. {remedy}")

@@ -29,27 +29,23 @@ def fetch(source: str, directory: str, region: str | None = None) -> None:
                 _copy(os.path.abspath(path), directory, folder)
             elif os.path.exists(path):
                 Budget().spend(os.path.getsize(path))
-                with open(path, "rb") as file:
-                    archive.place(file, os.path.basename(path), folder)
+                archive.unpack(path, os.path.basename(path), folder)
             else:
                 raise LaunchError(
-                    "it does not exist. Set sagemaker_submit_directory to an S3 address, "
-                    "a directory, an archive or a file"
+                    "it does not exist. Give an S3 address, a directory, an archive or a file"
                 )
     except (LaunchError, OSError) as error:
         raise LaunchError(f"Cannot fetch {source}: {str(error).rstrip('.')}.") from error
 
 
 def _from_s3(uri: str, folder: Folder, region: str | None) -> None:
-    from trainlaunch.staging.download import NoSuchObject, Source
+    from trainlaunch.staging.download import Download
 
-    source = Source(uri, region)
-    try:
-        stream = source.open()
-    except NoSuchObject:
-        source.copy_prefix(folder)
+    download, path = Download(uri, region), os.path.join(folder.scratch, "download")
+    if download.save_object(path):
+        archive.unpack(path, os.path.basename(uri), folder)
     else:
-        archive.place(stream, os.path.basename(uri), folder)
+        download.save_prefix(folder)
 
 
 def _copy(source: str, directory: str, folder: Folder) -> None:
@@ -67,11 +63,7 @@ def _copy(source: str, directory: str, folder: Folder) -> None:
 
     try:
         shutil.copytree(
-            source,
-            folder.root,
-            ignore=left_out,
-            copy_function=copy_file,
-            dirs_exist_ok=True,
+            source, folder.root, ignore=left_out, copy_function=copy_file, dirs_exist_ok=True
         )
     except shutil.Error as error:
         raise LaunchError(error.args[0][0][2]) from error
@@ -86,7 +78,4 @@ if __name__ == "__main__":
     try:
         fetch(*sys.argv[1:])
     except LaunchError as error:
-        print(error, file=sys.stderr, flush=True)
-        # Requests that are still being tried must not hold the failure back.
-        os._exit(1)
-    os._exit(0)
+        sys.exit(str(error))

@@ -7,7 +7,7 @@ import logging
 import os
 import shutil
 import tempfile
-from typing import BinaryIO
+from pathlib import Path
 
 from trainlaunch.staging import SCRATCH_PREFIX
 from trainlaunch.staging.limits import Budget
@@ -24,6 +24,7 @@ class Folder:
         self.scratch = os.path.realpath(tempfile.mkdtemp(prefix=SCRATCH_PREFIX, dir=directory))
         # With a name that nobody knows, no link can leave the folder and come back in.
         self.root = tempfile.mkdtemp(dir=self.scratch)
+        # Members with absolute names wait here, so that they replace no other.
         self._absolute = tempfile.mkdtemp(dir=self.scratch)
         self.budget = Budget()
         self._links: list[tuple[str, str]] = []
@@ -41,33 +42,27 @@ class Folder:
             shutil.rmtree(self.scratch, ignore_errors=True)
 
     def add_directory(self, name: str) -> None:
-        if path := self._place(name):
+        if path := self._path_of(name):
             with contextlib.suppress(FileExistsError, NotADirectoryError):
                 os.makedirs(path, exist_ok=True)
 
-    def create(self, name: str, mode: int = 0o644) -> BinaryIO | None:
-        """A later member replaces an earlier one of its name. None if it is skipped."""
-        path = self._place(name)
+    def add_file(self, name: str, mode: int = 0o644) -> str | None:
+        """Makes an empty file, in place of any earlier one, and returns its path if it could."""
+        path = self._path_of(name)
         if not path:
             return None
-        flags, mode = os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode & 0o777 | 0o600
-        try:
-            try:
-                return open(os.open(path, flags, mode), "wb")
-            except FileNotFoundError:
-                os.makedirs(os.path.dirname(path), exist_ok=True)
-            except FileExistsError:
-                if os.path.isdir(path):
-                    raise NotADirectoryError from None
+        with contextlib.suppress(FileExistsError, NotADirectoryError):
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            if os.path.isfile(path):
                 # Not truncated: it may be a hard link to another member.
                 os.unlink(path)
-            return open(os.open(path, flags, mode), "wb")
-        except NotADirectoryError:
-            skip(name, "a file and a folder have the same name")
-            return None
+            Path(path).touch(mode & 0o777 | 0o600, exist_ok=False)
+            return path
+        skip(name, "a file and a folder have the same name")
+        return None
 
     def add_hard_link(self, name: str, target: str) -> None:
-        path, original = self._place(name), self._place(target)
+        path, original = self._path_of(name), self._path_of(target)
         if path and original and os.path.isfile(original) and not os.path.exists(path):
             with contextlib.suppress(FileExistsError, NotADirectoryError):
                 os.makedirs(os.path.dirname(path), exist_ok=True)
@@ -77,15 +72,16 @@ class Folder:
 
     def add_link(self, name: str, target: str) -> None:
         """Links come last, so that nothing is written through one, and none replaces a file."""
-        if self._place(name):
+        if self._path_of(name):
             self._links.append((os.path.normpath(name).lstrip("/"), target))
 
-    def _place(self, name: str) -> str | None:
+    def _path_of(self, name: str) -> str | None:
         relative = os.path.normpath(name.lstrip("/") or ".")
         if relative.split("/")[0] == ".." or "\0" in name:
             skip(name, "it leads out of the code")
             return None
-        return os.path.normpath(f"{self._absolute if name[:1] == '/' else self.root}/{relative}")
+        top = self._absolute if os.path.isabs(name) else self.root
+        return os.path.normpath(os.path.join(top, relative))
 
     def _make_links(self) -> None:
         made = []

@@ -6,83 +6,91 @@ Usage: installer (requirements | package) REQUIREMENTS_FILE CACHE CODE_DIRECTORY
 from __future__ import annotations
 
 import contextlib
-import importlib
-import importlib.util
 import logging
 import os
 import re
 import subprocess
 import sys
-from typing import Dict, List, Sequence, Tuple
+from pathlib import Path
 
-from trainlaunch.model.errors import LaunchError
+from trainlaunch.diagnosis.statuses import exit_code
+from trainlaunch.model.errors import LaunchError, setting_key
 from trainlaunch.staging import codeartifact
-from trainlaunch.staging.packages import may_be_application
-from trainlaunch.staging.satisfied import all_satisfied
+from trainlaunch.staging.packages import read_pyproject
 from trainlaunch.staging.uv import uv_install
 from trainlaunch.system.logs import log_to_stderr
+from trainlaunch.system.programs import is_installed
 
 log = logging.getLogger("trainlaunch")
 
 # From setuptools, hatch and poetry: there are only loose files, which no one has ever installed.
-_NOTHING_TO_BUILD = rb"Multiple top-level|determine which files to ship|No file/folder found for"
+_NOTHING_TO_BUILD = r"Multiple top-level|determine which files to ship|No file/folder found for"
+_HASH_OR_OWN_PATH = r"(?m)--hash|^\s*(-e\s*|--editable[ =])?\."
 
-_Installer = Tuple[List[str], Dict[str, str]]
+
+class Installer:
+    """uv where it suits, and then pip, because uv is stricter in many ways."""
+
+    def __init__(self, variables: dict[str, str], requirements_text: str) -> None:
+        self._uv = uv_install(variables, requirements_text)
+        self._variables = variables
+        #: The end of the latest run's stderr.
+        self.errors = ""
+
+    def install(self, *arguments: str) -> int:
+        if self._uv:
+            argv, variables = self._uv
+            status = self._run([*argv, *arguments], variables)
+            if not status or not is_installed("pip"):
+                return status
+            log.warning("uv failed, so pip gets a try")
+        elif not is_installed("pip"):
+            raise LaunchError(
+                "this image has neither pip nor uv. Add this line to the Dockerfile: "
+                "RUN python -m ensurepip"
+            )
+        return self._run([sys.executable, "-m", "pip", "install", *arguments], self._variables)
+
+    def _run(self, argv: list[str], variables: dict[str, str]) -> int:
+        tail = b""
+        with subprocess.Popen(argv, env=variables, stderr=subprocess.PIPE) as process:
+            for line in process.stderr or ():
+                os.write(2, line)
+                tail = tail[-20_000:] + line
+        self.errors = tail.decode(errors="replace")
+        return exit_code(process.returncode)
 
 
-def install(target: str, requirements: str, cache: str, directory: str) -> int:
-    # The job may have put the code on PYTHONPATH, and its metadata is not an installation.
+def main(target: str, requirements: str, cache: str, directory: str) -> int:
+    # The job may have put the code on PYTHONPATH, and its modules must not shadow ours.
     sys.path[:] = [path for path in sys.path if path != directory]
     os.chdir(directory)
-    if target == "requirements" and all_satisfied(requirements):
-        log.info("All of %s is installed already", requirements)
-        return 0
     with contextlib.ExitStack() as stack:
         variables = {**_defaults(cache), **os.environ}
         if arn := variables.get("CA_REPOSITORY_ARN"):
             variables.update(stack.enter_context(codeartifact.logged_in(arn)))
-        text = _text_of(requirements)
-        uv = uv_install(variables, text)
-        installers = [*filter(None, [uv]), *_pip(variables, required=not uv)]
+        text = Path(requirements).read_text("utf-8-sig", "replace") if requirements else ""
+        installer = Installer(variables, text)
         if target == "requirements":
-            return _try_each(installers, "-r", requirements)[0]
-        # Together, so that the package cannot move a pinned version. Hashes and the package's own
-        # path rule that out.
-        alone = not requirements or re.search(r"(?m)--hash|^\s*(-e\s*|--editable[ =])?\.", text)
-        pinned = [] if alone else ["-r", requirements]
-        status, errors = _try_each(installers, *pinned, ".")
-        if status and not os.path.exists("setup.py"):
-            if may_be_application(directory) or re.search(_NOTHING_TO_BUILD, errors):
-                needed = _dependencies()
-                log.warning("The code cannot be built, so only its dependencies are installed")
-                return _try_each(installers, *pinned, "--", *needed)[0] if needed else 0
-            log.info("To run the code as it is, set sagemaker_launcher_install_package to false")
+            return installer.install("-r", requirements)
+        # Together, so that the package cannot move a pinned version.
+        together = requirements and not re.search(_HASH_OR_OWN_PATH, text)
+        return _install_package(installer, ["-r", requirements] if together else [])
+
+
+def _install_package(installer: Installer, pins: list[str]) -> int:
+    status = installer.install(*pins, ".")
+    if not status or os.path.exists("setup.py"):
         return status
-
-
-def _try_each(installers: Sequence[_Installer], *arguments: str) -> tuple[int, bytes]:
-    """The last one's status, and the end of its stderr. uv is stricter than pip in many ways."""
-    status, tail = 0, b""
-    for argv, variables in installers:
-        if status:
-            log.warning("uv failed, so pip gets a try")
-        with subprocess.Popen(
-            [*argv, *arguments], env=variables, stderr=subprocess.PIPE
-        ) as process:
-            for line in process.stderr or ():
-                os.write(2, line)
-                tail = tail[-20_000:] + line
-        status = process.returncode if process.returncode >= 0 else 128 - process.returncode
-        if not status:
-            break
-    return status, tail
-
-
-def _text_of(requirements: str) -> str:
-    if not requirements:
-        return ""
-    with open(requirements, encoding="utf-8-sig", errors="replace") as file:
-        return file.read()
+    tables = read_pyproject(".") or {}
+    # As `uv init` writes it: dependencies, but no word on how to build the loose files.
+    is_application = "build-system" not in tables and not os.path.exists("src")
+    if not is_application and not re.search(_NOTHING_TO_BUILD, installer.errors):
+        log.info("To run the code as it is, set %s to false", setting_key("install_package"))
+        return status
+    log.warning("The code cannot be built, so only its dependencies are installed")
+    dependencies = tables.get("project", {}).get("dependencies")
+    return installer.install(*pins, "--", *dependencies) if dependencies else 0
 
 
 def _defaults(cache: str) -> dict[str, str]:
@@ -94,33 +102,9 @@ def _defaults(cache: str) -> dict[str, str]:
     return defaults
 
 
-def _pip(variables: dict[str, str], *, required: bool) -> list[_Installer]:
-    if importlib.util.find_spec("pip"):
-        return [([sys.executable, "-m", "pip", "install"], variables)]
-    if required:
-        raise LaunchError(
-            "this image has neither pip nor uv. Add this line to the Dockerfile: "
-            "RUN python -m ensurepip"
-        )
-    return []
-
-
-def _dependencies() -> list[str]:
-    for parser in ("tomllib", "tomli", "pip._vendor.tomli"):
-        try:
-            with open("pyproject.toml", encoding="utf-8-sig") as file:
-                project = importlib.import_module(parser).loads(file.read()).get("project", {})
-            return list(project.get("dependencies", ()))
-        except ImportError:
-            continue
-        except ValueError as error:
-            raise LaunchError(f"pyproject.toml is not valid TOML: {error}") from error
-    raise LaunchError("pyproject.toml cannot be built. Add a [build-system] table to it.")
-
-
 if __name__ == "__main__":
     log_to_stderr()
     try:
-        sys.exit(install(*sys.argv[1:]))
+        sys.exit(main(*sys.argv[1:]))
     except LaunchError as error:
         sys.exit(f"error: {error}")

@@ -2,37 +2,36 @@
 
 from __future__ import annotations
 
-import os
-import re
+import sys
+from pathlib import Path
+from typing import Any
 
 
 def is_package(directory: str) -> bool:
-    if os.path.isfile(os.path.join(directory, "setup.py")):
+    if Path(directory, "setup.py").is_file():
         return True
-    # Only tables are looked for, because Python before 3.11 has no TOML parser.
-    text = _pyproject(directory)
-    if not text or re.search(r"(?m)^\s*package(-mode)?\s*=\s*false", text):
+    if not Path(directory, "pyproject.toml").is_file():
         return False
-    if _has_table(text, r"project|tool\.poetry|tool\.flit\.metadata"):
+    tables = read_pyproject(directory)
+    if tables is None:
+        # pip can tell, or say what is wrong with the file.
         return True
-    return _has_table(text, "build-system") and os.path.isfile(os.path.join(directory, "setup.cfg"))
+    tools = tables.get("tool", {})
+    poetry, uv, flit = (tools.get(name, {}) for name in ("poetry", "uv", "flit"))
+    if poetry.get("package-mode") is False or uv.get("package") is False:
+        return False
+    if "project" in tables or "name" in poetry or "metadata" in flit:
+        return True
+    return "build-system" in tables and Path(directory, "setup.cfg").is_file()
 
 
-def may_be_application(directory: str) -> bool:
-    """As `uv init` writes it: dependencies, but no word on how to build the loose files."""
-    others = (os.path.join(directory, name) for name in ("setup.py", "src"))
-    return not (
-        _has_table(_pyproject(directory), "build-system") or any(map(os.path.exists, others))
-    )
-
-
-def _pyproject(directory: str) -> str:
+def read_pyproject(directory: str) -> dict[str, Any] | None:
+    """None if it is not TOML, or if we run from a bundle on an old Python that lacks tomli."""
     try:
-        with open(os.path.join(directory, "pyproject.toml"), "rb") as file:
-            return file.read().decode(errors="replace").lstrip("\ufeff")
-    except OSError:
-        return ""
-
-
-def _has_table(text: str, names: str) -> bool:
-    return bool(re.search(rf"(?m)^\s*\[\s*({names})\s*\]", text))
+        if sys.version_info >= (3, 11):
+            import tomllib
+        else:
+            import tomli as tomllib
+        return tomllib.loads(Path(directory, "pyproject.toml").read_text("utf-8-sig"))
+    except (ImportError, OSError, ValueError):
+        return None

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import logging
 import os
+import shutil
 import sys
 
 from trainlaunch.model.environment import Environment
-from trainlaunch.model.errors import LaunchError
+from trainlaunch.model.errors import LaunchError, setting_key
 from trainlaunch.model.plan import Command
 from trainlaunch.staging import SCRATCH_PREFIX, entry_points, without_file_scheme
 
@@ -24,6 +25,11 @@ def fetch_step(env: Environment, name: str) -> Command | None:
     if "://" not in source:
         source = os.path.abspath(source)
         if os.path.realpath(source) == os.path.realpath(directory):
+            if not os.path.isdir(directory) or not os.listdir(directory):
+                raise LaunchError(
+                    f"The entry point {name} is not in {directory}. "
+                    f"That is empty: set {env.option('source').key}."
+                )
             return None
     if entry_points.is_there(name, directory):
         log.info("%s is in %s already, so %s is not fetched", name, directory, source)
@@ -36,8 +42,6 @@ def tidy(directory: str) -> None:
     """A fetch that was killed has left its scratch folder."""
     for name in os.listdir(directory) if os.access(directory, os.R_OK) else ():
         if name.startswith(SCRATCH_PREFIX):
-            import shutil
-
             shutil.rmtree(os.path.join(directory, name), ignore_errors=True)
 
 
@@ -70,7 +74,7 @@ def _requirements(setting: str, directory: str) -> str:
         return setting
     if setting != REQUIREMENTS:
         raise LaunchError(
-            f"sagemaker_launcher_requirements names {setting}, which is not in {directory}. "
+            f"{setting_key('requirements')} names {setting}, which is not in {directory}. "
             "Give a file of the code, or none."
         )
     return ""

@@ -9,6 +9,7 @@ import logging
 import os
 
 from trainlaunch.sync.handle import Sync
+from trainlaunch.sync.reports import Target
 
 log = logging.getLogger("trainlaunch")
 
@@ -31,4 +32,4 @@ def start_sync(
     if not destination.startswith("s3://"):
         log.warning("Intermediate output is not uploaded: %s is not an S3 address", destination)
         return None
-    return Sync(os.path.abspath(directory), prefix, region, endpoint)
+    return Sync(Target(os.path.abspath(directory), prefix, region, endpoint))

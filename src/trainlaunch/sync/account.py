@@ -6,8 +6,8 @@ import logging
 import time
 from typing import Any
 
-from trainlaunch.sync import reports
-from trainlaunch.sync.files import Ledger, Receipt, walk
+from trainlaunch.sync.files import Ledger, walk
+from trainlaunch.sync.reports import Report
 
 log = logging.getLogger("trainlaunch")
 
@@ -19,35 +19,35 @@ _SECONDS_BETWEEN_WARNINGS = 60
 class Account:
     def __init__(self, directory: str, prefix: str) -> None:
         self._directory, self._prefix = directory, prefix
-        self.ledger = Ledger(directory)
+        self.ledger = Ledger(directory, {})
         self.last_progress = time.monotonic()
         self._reasons: dict[str, str] = {}
         self._vanished: list[str] = []
         self._vanished_count = 0
         self._quiet_until = float("-inf")
 
-    def enter(self, kind: str, *details: Any) -> None:
-        if kind == reports.UPLOADED:
-            name, *receipt = details
-            self.ledger.record(name, Receipt(*receipt))
+    def enter(self, kind: Report, *details: Any) -> None:
+        if kind is Report.UPLOADED:
+            name, receipt = details
+            self.ledger.record(name, receipt)
             self._reasons.pop(name, None)
-        elif kind == reports.FAILED:
+        elif kind is Report.FAILED:
             self._enter_failure(*details)
-        elif kind == reports.VANISHED:
+        elif kind is Report.VANISHED:
             self._enter_vanished(*details)
-        elif kind == reports.NOTICE:
+        elif kind is Report.NOTICE:
             log.info("%s", *details)
-        if kind in (reports.UPLOADED, reports.PROGRESS):
+        if kind in (Report.UPLOADED, Report.PROGRESS):
             self.last_progress = time.monotonic()
 
-    def close(self, usual_reason: str) -> None:
-        """``usual_reason`` stands for each file that has met no error of its own."""
+    def close(self, default_reason: str) -> None:
+        """``default_reason`` stands for each file that has met no error of its own."""
         if self._vanished:
             log.warning(
                 "Intermediate output was deleted or moved before it could be uploaded, %s",
                 _listing([_printable(name) for name in self._vanished], self._vanished_count),
             )
-        if missing := self._missing(usual_reason):
+        if missing := self._missing(default_reason):
             log.error(
                 "Intermediate output was NOT UPLOADED to %s, %s",
                 self._prefix,
@@ -67,15 +67,11 @@ class Account:
         if len(self._vanished) < _MOST_VANISHED_LISTED:
             self._vanished.append(name)
 
-    def _missing(self, usual_reason: str) -> list[str]:
+    def _missing(self, default_reason: str) -> list[str]:
         missing: dict[str, str] = {}
-
-        def unreadable(name: str, error: OSError) -> None:
-            missing[name] = str(error.strerror)
-
-        for name, version in walk(self._directory, on_error=unreadable):
+        for name, version in walk(self._directory, on_error=missing.__setitem__):
             if not self.ledger.holds(name, version):
-                missing[name] = self._reasons.get(name, usual_reason)
+                missing[name] = self._reasons.get(name, default_reason)
         return [f"{_printable(name)}: {missing[name]}" for name in sorted(missing)]
 
 

@@ -1,4 +1,4 @@
-"""The names that wait for a worker.
+"""The files that wait for a worker.
 
 A name waits once however often it changes, and is with one worker at a time, so an older version
 never overtakes a newer one.
@@ -6,77 +6,67 @@ never overtakes a newer one.
 
 from __future__ import annotations
 
+import contextlib
+import os
+import queue
 import threading
 import time
-from collections import OrderedDict
-
-from trainlaunch.sync.held import Held
+from typing import BinaryIO, Callable
 
 # Long enough for a temporary file to get its real name.
 _SETTLE_SECONDS = 0.05
-_FIRST_PAUSE, LONGEST_PAUSE = 0.1, 2.0
+# A deleted file takes disk space for as long as it is held open.
+_MOST_HELD, _LARGEST_HELD = 200, 1 << 20
 
 
 class Backlog:
     def __init__(self) -> None:
-        self.held = Held()
-        self._due: OrderedDict[str, float] = OrderedDict()
-        self._taken: set[str] = set()
-        self._changed_since_taken: set[str] = set()
-        self._pause, self._paused_until = _FIRST_PAUSE, 0.0
-        self._lock = threading.RLock()
-        self._work = threading.Condition(self._lock)
-        self._emptied = threading.Condition(self._lock)
+        self._turns: queue.Queue[tuple[str, float]] = queue.Queue()
+        self._waiting: set[str] = set()
+        self._uploading: set[str] = set()
+        # Python closes a file that is dropped from here.
+        self._held: dict[str, BinaryIO] = {}
+        self._lock = threading.Lock()
 
     def add(self, name: str) -> None:
         with self._lock:
-            if name in self._taken:
-                self._changed_since_taken.add(name)
-            elif name not in self._due:
-                self._due[name] = time.monotonic() + _SETTLE_SECONDS
-                if len(self._due) == 1:
-                    self._work.notify_all()
+            if name not in self._waiting:
+                self._waiting.add(name)
+                self._turns.put((name, time.monotonic() + _SETTLE_SECONDS))
+
+    def hold(self, name: str, path: str) -> None:
+        """Keeps a small file open until its turn, in case it is deleted meanwhile."""
+        with self._lock, contextlib.suppress(OSError):
+            self._held.pop(name, None)
+            is_small = os.path.isfile(path) and os.path.getsize(path) <= _LARGEST_HELD
+            if is_small and len(self._held) < _MOST_HELD:
+                self._held[name] = open(path, "rb")  # noqa: SIM115
 
     def discard(self, name: str, is_folder: bool) -> None:
         with self._lock:
-            inside = [due for due in self._due if due.startswith(f"{name}/")] if is_folder else []
-            for discarded in (name, *inside):
-                self._due.pop(discarded, None)
-                self.held.drop(discarded)
-            self._changed_since_taken.discard(name)
+            names = [n for n in self._waiting if n.startswith(f"{name}/")] if is_folder else [name]
+            for discarded in names:
+                self._waiting.discard(discarded)
+                self._held.pop(discarded, None)
 
-    def take(self) -> str:
+    def serve(self, upload: Callable[[str, BinaryIO | None], None]) -> None:
+        """Calls ``upload`` with the next name, and with its file if that is held."""
+        name, due = self._turns.get()
+        time.sleep(max(0, due - time.monotonic()))
         with self._lock:
-            while True:
-                self._work.wait_for(lambda: self._due)
-                name, due = next(iter(self._due.items()))
-                early = max(due, self._paused_until) - time.monotonic()
-                if early <= 0:
-                    del self._due[name]
-                    self._taken.add(name)
-                    return name
-                self._work.wait(early)
-
-    def release(self, name: str) -> None:
+            if name not in self._waiting or name in self._uploading:
+                self._turns.task_done()
+                return
+            self._waiting.remove(name)
+            self._uploading.add(name)
+            held = self._held.pop(name, None)
+        upload(name, held)
         with self._lock:
-            self._taken.remove(name)
-            if name in self._changed_since_taken:
-                self._changed_since_taken.remove(name)
-                self.add(name)
-            if not self._taken:
-                self._emptied.notify_all()
-
-    def back_off(self) -> None:
-        """An outage holds up every name, or a long backlog would keep the workers spinning."""
-        with self._lock:
-            if time.monotonic() >= self._paused_until:
-                self._paused_until = time.monotonic() + self._pause
-                self._pause = min(2 * self._pause, LONGEST_PAUSE)
-
-    def resume(self) -> None:
-        with self._lock:
-            self._pause = _FIRST_PAUSE
+            self._uploading.remove(name)
+            if name in self._waiting:
+                # It has changed meanwhile, and may have missed its turn.
+                self._turns.put((name, time.monotonic() + _SETTLE_SECONDS))
+            self._turns.task_done()
 
     def wait_until_empty(self) -> None:
-        with self._lock:
-            self._emptied.wait_for(lambda: not (self._due or self._taken))
+        self._turns.join()

@@ -8,38 +8,36 @@ import math
 import os
 import threading
 import time
-from typing import Callable, NamedTuple
+from dataclasses import dataclass
+from typing import Callable
 
+from trainlaunch.model.record import Record
 from trainlaunch.sync.account import Account
 from trainlaunch.sync.helper import Helper
+from trainlaunch.sync.reports import Target
 
 log = logging.getLogger("trainlaunch")
 
 
-class _Limits(NamedTuple):
+@dataclass(frozen=True)
+class _Limits(Record):
     stalled: float
     total: float
 
 
 _AFTER_SUCCESS = _Limits(stalled=60, total=1800)
 _OTHERWISE = _Limits(stalled=20, total=600)
-# SageMaker kills the container 120 s after a stop, and the losses must be listed before that.
-_SECONDS_AFTER_STOP, _FEWEST_SECONDS = 116, 5
+# After a stop, the losses must be listed before the platform kills the host.
+_SECONDS_TO_LIST, _SHORTEST_SWEEP = 4, 5
 _TICK = 0.05
 
 
 class Sync:
-    def __init__(
-        self, directory: str, prefix: str, region: str | None, endpoint: str | None
-    ) -> None:
-        self._results = [
-            os.path.join(os.path.dirname(directory), name) for name in ("success", "failure")
-        ]
-        self._account = Account(directory, prefix)
-        self._helper = Helper(
-            {"directory": directory, "prefix": prefix, "region": region, "endpoint": endpoint},
-            self._account,
-        )
+    def __init__(self, target: Target) -> None:
+        output_dir = os.path.dirname(target.directory)
+        self._results = [os.path.join(output_dir, name) for name in ("success", "failure")]
+        self._account = Account(target.directory, target.prefix)
+        self._helper = Helper(target, self._account)
         self._owner = os.getpid()
         self._lock = threading.Lock()
         self._sweep_began: float | None = None
@@ -53,14 +51,22 @@ class Sync:
             if time.monotonic() >= deadline:
                 return
             time.sleep(_TICK)
-        while not self._advance(_AFTER_SUCCESS, None) and time.monotonic() < deadline:
+        while not self._advance(_AFTER_SUCCESS, math.inf) and time.monotonic() < deadline:
             self._helper.wait(_TICK)
 
     def finish(
-        self, *, succeeded: bool, stopped_at: Callable[[], float | None] = lambda: None
+        self,
+        *,
+        succeeded: bool,
+        stopped_at: Callable[[], float | None] = lambda: None,
+        seconds_until_kill: float = 120,
     ) -> None:
-        """Upload what is left, within a deadline, and log what could not be uploaded."""
-        while not self._advance(_AFTER_SUCCESS if succeeded else _OTHERWISE, stopped_at()):
+        """Uploads what is left, within a deadline, and logs what could not be uploaded."""
+
+        def killed_at() -> float:
+            return math.inf if (stop := stopped_at()) is None else stop + seconds_until_kill
+
+        while not self._advance(_AFTER_SUCCESS if succeeded else _OTHERWISE, killed_at()):
             self._helper.wait(_TICK)
 
     def _finish_at_exit(self) -> None:
@@ -68,7 +74,7 @@ class Sync:
         if os.getpid() == self._owner:
             self.finish(succeeded=False)
 
-    def _advance(self, limits: _Limits, stopped_at: float | None) -> bool:
+    def _advance(self, limits: _Limits, killed_at: float) -> bool:
         """Starts, checks or ends the sweep, and says whether it is over."""
         with self._lock:
             if self._ended:
@@ -79,22 +85,23 @@ class Sync:
             if self._helper.wait(0):
                 death = self._helper.death
                 self._end(f"the uploader died: {death}" if death else "it was still being written")
-            elif overdue := self._overdue(self._sweep_began, limits, stopped_at):
+            elif overdue := self._overdue(self._sweep_began, limits, killed_at):
                 log.warning("Giving up on intermediate output: %s", overdue)
                 self._end(overdue)
             return self._ended
 
-    def _overdue(self, began: float, limits: _Limits, stopped_at: float | None) -> str | None:
+    def _overdue(self, began: float, limits: _Limits, killed_at: float) -> str | None:
         now = time.monotonic()
         if now - max(began, self._account.last_progress) > limits.stalled:
             return f"no upload succeeded for {limits.stalled} s"
         if now - began > limits.total:
             return f"the {limits.total} s for the last uploads ran out"
-        killed_soon = stopped_at is not None and now - stopped_at > _SECONDS_AFTER_STOP
-        return "the stop's time ran out" if killed_soon and now - began > _FEWEST_SECONDS else None
+        if now > max(killed_at - _SECONDS_TO_LIST, began + _SHORTEST_SWEEP):
+            return "the stop's time ran out"
+        return None
 
-    def _end(self, usual_reason: str) -> None:
+    def _end(self, default_reason: str) -> None:
         self._ended = True
         atexit.unregister(self._finish_at_exit)
         self._helper.close()
-        self._account.close(usual_reason)
+        self._account.close(default_reason)

@@ -1,36 +1,34 @@
-"""What the helper tells the launcher: one JSON list to a line, led by one of these words."""
+"""What the launcher and the uploader process tell each other."""
 
 from __future__ import annotations
 
-import json
-import os
-import sys
-import threading
+import enum
+from dataclasses import dataclass
+from typing import Callable
 
-#: name, version, checksum
-UPLOADED = "uploaded"
-#: name, reason
-FAILED = "failed"
-#: name
-VANISHED = "vanished"
-#: Work has been done that completes no upload, such as one part of a large file.
-PROGRESS = "progress"
-#: text for the log
-NOTICE = "notice"
-#: reason
-CRASHED = "crashed"
-#: The last sweep is over.
-DONE = "done"
-
-_lock = threading.Lock()
+from trainlaunch.model.record import Record
 
 
-def send(kind: str, *details: object) -> None:
-    line = json.dumps([kind, *details]).encode() + b"\n"
-    with _lock:
-        try:
-            sys.stdout.buffer.write(line)
-            sys.stdout.buffer.flush()
-        except BrokenPipeError:
-            # The launcher is gone.
-            os._exit(1)
+@dataclass(frozen=True)
+class Target(Record):
+    """Which folder goes where."""
+
+    directory: str
+    prefix: str
+    region: str | None
+    endpoint: str | None
+
+
+class Report(enum.Enum):
+    """The kinds of message from the uploader, and the details that follow each."""
+
+    UPLOADED = "name, receipt"
+    FAILED = "name, reason"
+    VANISHED = "name"
+    PROGRESS = "nothing: a step that completes no upload, such as one part of a large file"
+    NOTICE = "text for the log"
+    ENDED = "the reason for a crash, or nothing after the last sweep"
+
+
+#: Takes a Report and its details.
+Send = Callable[..., None]

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import itertools
 import os
-import selectors
 import stat
 import time
+from multiprocessing.connection import wait
 from typing import Iterable
 
 from trainlaunch.sync.backlog import Backlog
 from trainlaunch.sync.files import Ledger, Version, walk
 
 _POLL_SECONDS = 1
-# A file that never stands still, such as a log, is uploaded after this many polls all the same.
-_RESTLESS_POLLS = 30
+# A file that never stands still, such as a log, is uploaded once in this many polls.
+_POLLS_FOR_CHANGING_FILES = 30
 
 
 class CannotWatch(Exception):
@@ -36,33 +37,27 @@ class Watcher:
 
     def _sweep_is_asked(self, seconds: float | None, *others: int) -> bool:
         """Waits for that, or for one of the other descriptors."""
-        # Not select(): a library's caller may have handed us a descriptor above 1023.
-        with selectors.PollSelector() as selector:
-            for descriptor in (self._sweep, *others):
-                selector.register(descriptor, selectors.EVENT_READ)
-            return any(key.fd == self._sweep for key, _ in selector.select(seconds))
+        return self._sweep in wait([self._sweep, *others], seconds)
 
 
 class Poller(Watcher):
     def run(self) -> None:
         """Returns when the last sweep is in the backlog."""
+        previous: dict[str, Version] = {}
         added: dict[str, Version] = {}
-        changing: dict[str, tuple[Version, int]] = {}
-        pause = 0.0
-        while not self._sweep_is_asked(pause):
+        for polls in itertools.count(1):
             began = time.monotonic()
-            added_before, changing_before, added, changing = added, changing, {}, {}
-            for name, version in walk(self._directory):
-                previous, polls = changing_before.get(name, (None, 0))
-                if added_before.get(name) == version:
-                    added[name] = version
-                elif previous == version or polls == _RESTLESS_POLLS:
+            current = dict(walk(self._directory))
+            added = {name: version for name, version in added.items() if name in current}
+            for name, version in current.items():
+                is_due = previous.get(name) == version or polls % _POLLS_FOR_CHANGING_FILES == 0
+                if is_due and added.get(name) != version:
                     added[name] = version
                     self._backlog.add(name)
-                else:
-                    changing[name] = version, polls + 1
+            previous = current
             # A huge folder must not take a core from the training.
-            pause = max(_POLL_SECONDS, 10 * (time.monotonic() - began))
+            if self._sweep_is_asked(max(_POLL_SECONDS, 10 * (time.monotonic() - began))):
+                break
         self._add_all(walk(self._directory))
 
 
@@ -77,6 +72,8 @@ class Listener(Watcher):
             raise CannotWatch(f"inotify is not available: {error}") from error
         self._folders: dict[int, str] = {}
         with self._inotify:
+            # A scan would pass over a folder that is gone already.
+            self._watch("")
             self._scan("")
             while not self._sweep_is_asked(None, self._inotify.fileno()):
                 self._read_events()
@@ -140,7 +137,7 @@ class Listener(Watcher):
         elif mask & flags.ISDIR:
             self._scan(name)
         elif mask & (flags.CLOSE_WRITE | flags.MOVED_TO) or self._is_link(name):
-            self._backlog.held.hold(name, os.path.join(self._directory, name))
+            self._backlog.hold(name, os.path.join(self._directory, name))
             self._backlog.add(name)
 
     def _is_link(self, name: str) -> bool:

@@ -1,4 +1,7 @@
-"""The S3 client. boto3 is slow and large, so only helper processes come here."""
+"""The S3 client. boto3 is slow to load and large, so only helper processes import this.
+
+As a program, it prints a bucket's region. Usage: s3 URI OWN_REGION
+"""
 
 from __future__ import annotations
 
@@ -6,9 +9,21 @@ import os
 import sys
 from typing import Any
 
+import boto3
+from boto3.exceptions import RetriesExceededError
+from boto3.s3.transfer import TransferConfig
+from botocore import exceptions
+from botocore.config import Config
+
 from trainlaunch.model.errors import LaunchError
 
-_PASSING_CODES = ("BadDigest", "ExpiredToken", "IncompleteBody", "NoSuchUpload", "RequestTimeout")
+_TRANSIENT_CODES = ("BadDigest", "ExpiredToken", "IncompleteBody", "NoSuchUpload", "RequestTimeout")
+_TRANSIENT_ERRORS = (
+    exceptions.ConnectionError,
+    exceptions.CredentialRetrievalError,
+    exceptions.HTTPClientError,
+    RetriesExceededError,
+)
 
 
 def split_uri(uri: str) -> tuple[str, str]:
@@ -20,46 +35,43 @@ def split_uri(uri: str) -> tuple[str, str]:
     return bucket, key.lstrip("/")
 
 
-def client(region: str | None = None, endpoint: str | None = None, **config: Any) -> Any:
-    import boto3
-    from botocore.config import Config
-
-    variables = os.environ
-    limits = {"connect_timeout": 10, "retries": {"mode": "standard"}, **config}
+def client(region: str | None, endpoint: str | None = None, *, attempts: int = 3) -> Any:
+    """A client that tries each request ``attempts`` times."""
+    retries = {"mode": "standard", "total_max_attempts": attempts}
     return boto3.client(
         "s3",
-        region_name=variables.get("AWS_REGION")
-        or region
-        or variables.get("SAGEMAKER_REGION")
-        or None,
-        endpoint_url=endpoint or variables.get("S3_ENDPOINT_URL") or None,
-        config=Config(**limits),
+        region_name=os.environ.get("AWS_REGION") or region or None,
+        endpoint_url=endpoint or os.environ.get("S3_ENDPOINT_URL") or None,
+        config=Config(connect_timeout=10, read_timeout=30, retries=retries),
     )
+
+
+def transfer_config() -> Any:
+    config = TransferConfig(io_chunksize=1 << 20, max_io_queue=32)
+    # On large instances boto3 would choose its C library, which ignores our limits and hooks.
+    # Older versions have no such argument.
+    config.preferred_transfer_client = "classic"
+    return config
 
 
 def is_transient(error: BaseException) -> bool:
     """Whether the same request could succeed in a moment."""
-    from botocore import exceptions
-
     if isinstance(error, exceptions.ClientError):
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
-        code = error.response.get("Error", {}).get("Code")
-        return status >= 500 or status in (408, 429) or code in _PASSING_CODES
-    passing = (
-        exceptions.ConnectionError,
-        exceptions.CredentialRetrievalError,
-        exceptions.HTTPClientError,
-        exceptions.IncompleteReadError,
-    )
+        return status >= 500 or status in (408, 429) or error_code(error) in _TRANSIENT_CODES
     # Older botocore lets urllib3's errors through.
-    return isinstance(error, passing) or type(error).__module__.startswith("urllib3")
+    return isinstance(error, _TRANSIENT_ERRORS) or type(error).__module__.startswith("urllib3")
 
 
-def _print_bucket_region(uri: str) -> None:
-    answer = client().get_bucket_location(Bucket=split_uri(uri)[0])["LocationConstraint"]
+def error_code(error: Any) -> str:
+    return str(error.response.get("Error", {}).get("Code"))
+
+
+def _bucket_region(uri: str, own_region: str) -> str:
+    answer = client(own_region).get_bucket_location(Bucket=split_uri(uri)[0])["LocationConstraint"]
     # The two oldest regions have special answers.
-    print({None: "us-east-1", "": "us-east-1", "EU": "eu-west-1"}.get(answer, answer))
+    return "eu-west-1" if answer == "EU" else answer or "us-east-1"
 
 
 if __name__ == "__main__":
-    _print_bucket_region(sys.argv[1])
+    print(_bucket_region(*sys.argv[1:]))
