@@ -24,6 +24,21 @@ class Hint:
 
 HINTS = (
     Hint(
+        r"^installing .*No module named",
+        "A build does not see the image's packages. If the image has that module, set the variable "
+        "PIP_NO_BUILD_ISOLATION to 0, which turns this isolation off.",
+    ),
+    Hint(
+        r"[Ii]nstall(ing)? build dependencies|Failed to resolve requirements from .*build",
+        "A build fetches its own tools from the index. To use those in the image, set the variable "
+        "PIP_NO_BUILD_ISOLATION to 0, which turns this isolation off.",
+    ),
+    Hint(
+        r"Exactly one \.egg-info should have been produced, but found 0|No \.egg-info directory",
+        "A setup.py must call setup(). If yours is empty, delete it: requirements.txt is installed "
+        "without it.",
+    ),
+    Hint(
         r"DMLC_NUM_WORKER",
         "A dist_* kvstore needs servers: enable parameter_server in the job's distribution.",
     ),

@@ -12,6 +12,7 @@ from typing import Callable, Sequence
 
 from trainlaunch.diagnosis import culprit, tracebacks
 from trainlaunch.diagnosis.hints import Situation, hint_for
+from trainlaunch.diagnosis.installs import install_cause
 from trainlaunch.diagnosis.statuses import exit_code, in_words, signal_name
 from trainlaunch.diagnosis.tracebacks import Error, Frame, Raised
 from trainlaunch.model import outcome
@@ -101,7 +102,7 @@ def _cause(evidence: Evidence, lines: list[str], mask: Mask) -> _Cause:
     if evidence.verdict or evidence.out_of_memory:
         return _Cause(ending, details=lines)
     if evidence.phase != "run":
-        summary = f"{evidence.name} failed: {_pick_error_line(lines) or ending}"
+        summary = f"{evidence.name} failed: {install_cause(lines) or ending}"
         return _Cause(summary, details=lines if len(lines) > 1 else [])
     if not evidence.is_script and (notices := re.findall(_NOTICE, evidence.stderr)):
         return _Cause(f"{ending}: {' '.join(mask(notices[-1]).split())}")
@@ -188,19 +189,6 @@ def _doubt(evidence: Evidence, cause: _Cause, telling: str) -> int:
         return outcome.CERTAIN
     # Libraries also exit or abort without a word when they lose a peer.
     return outcome.CIRCUMSTANCE
-
-
-def _pick_error_line(lines: list[str]) -> str:
-    """pip says what went wrong first, and ends with advice. uv goes on to the causes."""
-    text = "\n".join(lines)
-    if raised := re.findall(r"(?m)^ +([\w.]+(?:Error|Exception): .*)", text):
-        # A build failed, and both quote its traceback.
-        return str(raised[-1])
-    if report := re.search(r"(?m)^(?: +\u00d7|error:) (.*(?:\n +\S.*){0,5})", text):
-        return " ".join(re.sub(r"[\u2500-\u25ff]", "", report[1]).split())
-    errors = (line for line in lines if line.lower().startswith("error"))
-    # pip lists the versions that it skipped as an error too.
-    return next((e for e in errors if "Ignored the following" not in e), lines[-1] if lines else "")
 
 
 def _traceback_that_ended_it(evidence: Evidence, mask: Mask) -> list[Error]:

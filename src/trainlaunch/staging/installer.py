@@ -1,6 +1,6 @@
 """The helper process that installs the requirements or the package.
 
-Usage: installer (requirements | package) REQUIREMENTS_FILE CACHE CODE_DIRECTORY
+Usage: installer (requirements | package | optional-package) REQUIREMENTS_FILE CACHE CODE_DIRECTORY
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from trainlaunch.diagnosis.installs import SECOND_TRY, install_cause
 from trainlaunch.diagnosis.statuses import exit_code
 from trainlaunch.model.errors import LaunchError, setting_key
 from trainlaunch.staging import codeartifact
@@ -25,6 +26,14 @@ log = logging.getLogger("trainlaunch")
 
 # From setuptools, hatch and poetry: there are only loose files, which no one has ever installed.
 _NOTHING_TO_BUILD = r"Multiple top-level|determine which files to ship|No file/folder found for"
+# From pip and uv: the code may be sound, but what it asks for is not to be had here.
+_UNAVAILABLE = (
+    r"No matching distribution|different Python|conflicting dependencies|Max retries exceeded"
+    r"|No solution found|Failed to fetch"
+)
+_NO_SUCH_NAME = r"\(from versions: none\)|not found in the package registry"
+_PIP_TELLS, _UV_TELLS = {"PIP_VERBOSE": "2"}, {"UV_INDEX_STRATEGY": "first-index"}
+_REFUSAL = r"Could not fetch URL (?!.*404 Client Error).*|An index .*"
 _HASH_OR_OWN_PATH = r"(?m)--hash|^\s*(-e\s*|--editable[ =])?\."
 
 
@@ -34,22 +43,40 @@ class Installer:
     def __init__(self, variables: dict[str, str], requirements_text: str) -> None:
         self._uv = uv_install(variables, requirements_text)
         self._variables = variables
+        # A script imports a small part of its packages, and Python caches that part by itself.
+        # Where it may not, every process would compile again.
+        self._compile = "--compile" if variables.get("PYTHONDONTWRITEBYTECODE") else "--no-compile"
         #: The end of the latest run's stderr.
         self.errors = ""
 
     def install(self, *arguments: str) -> int:
         if self._uv:
-            argv, variables = self._uv
-            status = self._run([*argv, *arguments], variables)
-            if not status or not is_installed("pip"):
-                return status
-            log.warning("uv failed, so pip gets a try")
+            command, variables = self._uv
+            argv = [*command, self._compile, *arguments]
+            status = self._run(argv, variables)
+            if not status:
+                return 0
+            if not is_installed("pip"):
+                return self._explain(status, argv, {**variables, **_UV_TELLS})
+            log.warning("uv failed, %s", SECOND_TRY)
         elif not is_installed("pip"):
             raise LaunchError(
                 "this image has neither pip nor uv. Add this line to the Dockerfile: "
                 "RUN python -m ensurepip"
             )
-        return self._run([sys.executable, "-m", "pip", "install", *arguments], self._variables)
+        argv = [sys.executable, "-m", "pip", "install", self._compile, *arguments]
+        status = self._run(argv, self._variables)
+        return self._explain(status, argv, {**self._variables, **_PIP_TELLS}) if status else 0
+
+    def _explain(self, status: int, argv: list[str], variables: dict[str, str]) -> int:
+        """Both take an index's refusal for an empty answer. A second run makes them tell."""
+        if not re.search(_NO_SUCH_NAME, self.errors) or "Retrying" in self.errors:
+            return status
+        done = subprocess.run(argv, env=variables, capture_output=True)
+        for refusal in re.findall(_REFUSAL, (done.stdout + done.stderr).decode(errors="replace")):
+            log.warning("%s", refusal)
+            self.errors += f"{refusal}\n"
+        return exit_code(done.returncode)
 
     def _run(self, argv: list[str], variables: dict[str, str]) -> int:
         tail = b""
@@ -75,22 +102,31 @@ def main(target: str, requirements: str, cache: str, directory: str) -> int:
             return installer.install("-r", requirements)
         # Together, so that the package cannot move a pinned version.
         together = requirements and not re.search(_HASH_OR_OWN_PATH, text)
-        return _install_package(installer, ["-r", requirements] if together else [])
+        pins = ["-r", requirements] if together else []
+        return _install_package(installer, pins, optional=target == "optional-package")
 
 
-def _install_package(installer: Installer, pins: list[str]) -> int:
+def _install_package(installer: Installer, pins: list[str], *, optional: bool) -> int:
+    """``optional`` says that the entry point is in the code, so that it may run all the same."""
     status = installer.install(*pins, ".")
     if not status or os.path.exists("setup.py"):
         return status
     tables = read_pyproject(".") or {}
     # As `uv init` writes it: dependencies, but no word on how to build the loose files.
     is_application = "build-system" not in tables and not os.path.exists("src")
-    if not is_application and not re.search(_NOTHING_TO_BUILD, installer.errors):
+    is_loose = is_application or re.search(_NOTHING_TO_BUILD, installer.errors)
+    if not is_loose and not (optional and re.search(_UNAVAILABLE, installer.errors)):
         log.info("To run the code as it is, set %s to false", setting_key("install_package"))
         return status
-    log.warning("The code cannot be built, so only its dependencies are installed")
+    cause = install_cause(installer.errors.splitlines())
+    log.warning("The code cannot be installed, so only its dependencies are installed: %s", cause)
     dependencies = tables.get("project", {}).get("dependencies")
-    return installer.install(*pins, "--", *dependencies) if dependencies else 0
+    status = installer.install(*pins, "--", *dependencies) if dependencies else 0
+    if status and optional:
+        cause = install_cause(installer.errors.splitlines())
+        log.warning("The script runs without the dependencies in pyproject.toml: %s", cause)
+        return 0
+    return status
 
 
 def _defaults(cache: str) -> dict[str, str]:
@@ -99,6 +135,8 @@ def _defaults(cache: str) -> dict[str, str]:
     defaults["PIP_NO_INPUT"] = "1"
     if os.path.isdir(cache) and os.access(cache, os.W_OK):
         defaults.update(PIP_CACHE_DIR=f"{cache}/pip", UV_CACHE_DIR=f"{cache}/uv")
+        # The pool's folder is on another disk, where uv's usual hard links fail with a warning.
+        defaults["UV_LINK_MODE"] = "copy"
     return defaults
 
 

@@ -46,9 +46,12 @@ def tidy(directory: str) -> None:
 
 
 def install_steps(
-    env: Environment, kind: str, directory: str, copy: str | None = None
+    env: Environment, kind: str, directory: str, copy: str | None = None, *, strict: bool = False
 ) -> dict[str, Command]:
-    """By the name of their phase, in order. The code may so far be only in ``copy``."""
+    """By the name of their phase, in order. The code may so far be only in ``copy``.
+
+    Unless ``strict``, a script may run though the pyproject.toml beside it cannot be installed.
+    """
     if env.variables.get(INSTALLED_VARIABLE) == directory:
         return {}
     requirements = _requirements(env.settings.requirements, copy or directory)
@@ -63,7 +66,10 @@ def install_steps(
 
     steps = {"requirements": step(requirements, "requirements")} if requirements else {}
     if kind == "package" and env.settings.install_package:
-        steps["package"] = step("the package", "package")
+        # A module may exist only once it is installed.
+        needed = env.program and not entry_points.is_there(env.program, copy or directory)
+        target = "package" if strict or needed else "optional-package"
+        steps["package"] = step("the package", target)
     return steps
 
 

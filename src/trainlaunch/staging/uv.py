@@ -56,7 +56,7 @@ def uv_install(
     if options.get("no-build-isolation", "1").lower() not in _ON:
         argv.append("--no-build-isolation")
     # pip takes the best version on any index; uv would stop at the first index with the name.
-    defaults = {"UV_INDEX_STRATEGY": "unsafe-best-match", "UV_LINK_MODE": "copy"}
+    defaults = {"UV_INDEX_STRATEGY": "unsafe-best-match"}
     for option, (name, separator) in _VARIABLES.items():
         words = options.get(option, "").split()
         if option in ("find-links", "extra-index-url"):
