@@ -76,7 +76,7 @@ class JobProcess:
         self, failure: Failure, error_class: Callable[..., errors.ClientError]
     ) -> errors.ClientError:
         install_errors = {
-            "requirements": errors.InstallRequirementsError,
+            "requirements": errors._requirements_error(environment.code_dir),
             "package": errors.InstallModuleError,
         }
         command = (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 from trainlaunch.model.outcome import Failure as _Failure
@@ -54,6 +55,20 @@ class InstallModuleError(_CalledProcessError):
 
 class InstallRequirementsError(_CalledProcessError):
     """pip could not install requirements.txt."""
+
+
+class _PackageRequirementsError(InstallRequirementsError, InstallModuleError):
+    """Beside a setup.py, the original installs both in one step, which fails as the package."""
+
+
+# Its message starts with this name.
+_PackageRequirementsError.__name__ = InstallRequirementsError.__name__
+
+
+def _requirements_error(directory: str) -> type[InstallRequirementsError]:
+    if os.path.isfile(os.path.join(directory, "setup.py")):
+        return _PackageRequirementsError
+    return InstallRequirementsError
 
 
 class ImportModuleError(ClientError):

@@ -32,6 +32,14 @@ def split_by_criteria(
     return split
 
 
+class _NoSuchAttribute(KeyError, AttributeError):
+    """A mapping raises KeyError, but callers of the original catch AttributeError."""
+
+
+class _NotAName(KeyError, TypeError):
+    """A mapping raises KeyError, but callers of the original catch TypeError."""
+
+
 class MappingMixin(Mapping[str, Any]):
     """A read-only mapping of the class's properties."""
 
@@ -42,6 +50,10 @@ class MappingMixin(Mapping[str, Any]):
         return isinstance(getattr(type(self), str(name), None), property)
 
     def __getitem__(self, k: str) -> Any:
+        if not isinstance(k, str):
+            raise _NotAName(k)
+        if not hasattr(type(self), k):
+            raise _NoSuchAttribute(k)
         if not self._is_property(k):
             raise KeyError(k)
         return getattr(self, k)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import importlib.util
 import os
+import sys
 from types import ModuleType
 
 from sagemaker_training import _jobs, environment, errors, files, params, process
@@ -50,7 +51,7 @@ def prepare(path: str, name: str) -> None:
 
 
 def install(path: str, capture_error: bool = False) -> None:
-    _pip("package", path)
+    _pip("package", path, strict=True)
 
 
 def install_requirements(path: str, capture_error: bool = False) -> None:
@@ -61,6 +62,11 @@ def import_module(uri: str, name: str = DEFAULT_MODULE_NAME) -> ModuleType:
     files.download_and_extract(uri, environment.code_dir)
     prepare(environment.code_dir, name)
     install(environment.code_dir)
+    # An earlier import of that package would hide the code that has just been installed.
+    package = name.partition(".")[0]
+    for imported in list(sys.modules):
+        if imported.partition(".")[0] == package:
+            del sys.modules[imported]
     importlib.invalidate_caches()
     try:
         return importlib.import_module(name)
@@ -68,10 +74,10 @@ def import_module(uri: str, name: str = DEFAULT_MODULE_NAME) -> ModuleType:
         raise errors.ImportModuleError(error) from error
 
 
-def _pip(kind: str, path: str) -> None:
+def _pip(kind: str, path: str, *, strict: bool = False) -> None:
     with process._as_client_error():
-        steps = _steps.install_steps(_jobs.load(), kind, os.path.abspath(path))
+        steps = _steps.install_steps(_jobs.load(), kind, os.path.abspath(path), strict=strict)
     for phase, command in steps.items():
         _jobs.command_job(command).check(
-            errors.InstallModuleError if phase == "package" else errors.InstallRequirementsError
+            errors.InstallModuleError if phase == "package" else errors._requirements_error(path)
         )

@@ -81,6 +81,49 @@ def test_staging_errors_keep_their_classes(call, files, name, error):
     assert call(code, files).out.text.count(f"raised {error}\n") == 2
 
 
+@pytest.mark.parametrize("setup", [{}, {"setup.py": ""}], ids=["script", "package"])
+def test_beside_a_setup_py_failed_requirements_are_the_packages_too(call, setup):
+    code = """
+        for attempt in (run, entry_point.install):
+            try:
+                attempt("t.py")
+            except errors.InstallRequirementsError as error:
+                print("raised", isinstance(error, errors.InstallModuleError), str(error).split()[0])
+    """
+    job = call(code, {"t.py": "", "requirements.txt": "not a requirement", **setup})
+    assert job.out.text.count(f"raised {bool(setup)} InstallRequirementsError:\n") == 2
+
+
+def test_an_install_that_was_asked_for_is_never_passed_over(call):
+    project = '[build-system]\nrequires = ["absent"]\n[project]\nname = "mine"\nversion = "1"'
+    code = """
+        try:
+            modules.install(environment.code_dir)
+        except errors.InstallModuleError:
+            print(1)
+    """
+    files = {"t.py": "", "pyproject.toml": project}
+    assert call(code, files, variables={"PIP_NO_BUILD_ISOLATION": "1"}).printed() == 1
+
+
+def test_a_mappings_errors_are_the_originals_and_a_mappings(call, solo, original):
+    code = """
+        class Sample(mapping.MappingMixin):
+            plain = 1
+        def caught(key):
+            try:
+                Sample()[key]
+            except Exception as error:
+                return [c.__name__ for c in (KeyError, AttributeError, TypeError) if isinstance(error, c)]
+        print(json.dumps([caught(key) for key in ("plain", "absent", 1)]))
+    """
+    program = "import json; from sagemaker_training import mapping" + textwrap.dedent(code)
+    theirs = json.loads(solo().run(argv=[original / "python", "-c", program]).out.text)
+    ours = call(code + '    assert Sample().get("absent") is None and 1 not in Sample()').printed()
+    assert theirs == [["KeyError"], ["AttributeError"], ["TypeError"]]
+    assert [set(kinds) for kinds in ours] == [{"KeyError", *kinds} for kinds in theirs]
+
+
 def test_wait_false_returns_a_live_process(call):
     script = """
         import signal, sys, time
@@ -194,6 +237,21 @@ def test_import_module_installs_plain_files(call, tmp_path):
         print(modules.import_module("{tmp_path}/source", "mine").ANSWER)
     """
     assert call(code, python=layered_python(str(tmp_path / "python"))).printed() == 42
+
+
+def test_import_module_gives_the_new_code_for_a_name_that_was_imported(call, tmp_path):
+    for folder, answer in (("old", 1), ("new", 2)):
+        package = {
+            "mine/__init__.py": "from .part import ANSWER",
+            "mine/part.py": f"ANSWER = {answer}",
+        }
+        write_files(tmp_path / folder, package)
+    code = f"""
+        sys.path.append("{tmp_path}/old")
+        import mine
+        print([mine.ANSWER, modules.import_module("{tmp_path}/new", "mine").ANSWER])
+    """
+    assert call(code, python=layered_python(str(tmp_path / "python"))).printed() == [1, 2]
 
 
 def test_small_helpers(call):
