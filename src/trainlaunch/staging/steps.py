@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import logging
 import os
+import shutil
 import sys
 
 from trainlaunch.model.environment import Environment
-from trainlaunch.model.errors import LaunchError
+from trainlaunch.model.errors import LaunchError, setting_key
 from trainlaunch.model.plan import Command
 from trainlaunch.staging import SCRATCH_PREFIX, entry_points, without_file_scheme
 
@@ -24,6 +25,11 @@ def fetch_step(env: Environment, name: str) -> Command | None:
     if "://" not in source:
         source = os.path.abspath(source)
         if os.path.realpath(source) == os.path.realpath(directory):
+            if not os.path.isdir(directory) or not os.listdir(directory):
+                raise LaunchError(
+                    f"The entry point {name} is not in {directory}. "
+                    f"That is empty: set {env.option('source').key}."
+                )
             return None
     if entry_points.is_there(name, directory):
         log.info("%s is in %s already, so %s is not fetched", name, directory, source)
@@ -36,15 +42,16 @@ def tidy(directory: str) -> None:
     """A fetch that was killed has left its scratch folder."""
     for name in os.listdir(directory) if os.access(directory, os.R_OK) else ():
         if name.startswith(SCRATCH_PREFIX):
-            import shutil
-
             shutil.rmtree(os.path.join(directory, name), ignore_errors=True)
 
 
 def install_steps(
-    env: Environment, kind: str, directory: str, copy: str | None = None
+    env: Environment, kind: str, directory: str, copy: str | None = None, *, strict: bool = False
 ) -> dict[str, Command]:
-    """By the name of their phase, in order. The code may so far be only in ``copy``."""
+    """By the name of their phase, in order. The code may so far be only in ``copy``.
+
+    Unless ``strict``, a script may run though the pyproject.toml beside it cannot be installed.
+    """
     if env.variables.get(INSTALLED_VARIABLE) == directory:
         return {}
     requirements = _requirements(env.settings.requirements, copy or directory)
@@ -59,7 +66,10 @@ def install_steps(
 
     steps = {"requirements": step(requirements, "requirements")} if requirements else {}
     if kind == "package" and env.settings.install_package:
-        steps["package"] = step("the package", "package")
+        # A module may exist only once it is installed.
+        needed = env.program and not entry_points.is_there(env.program, copy or directory)
+        target = "package" if strict or needed else "optional-package"
+        steps["package"] = step("the package", target)
     return steps
 
 
@@ -70,7 +80,7 @@ def _requirements(setting: str, directory: str) -> str:
         return setting
     if setting != REQUIREMENTS:
         raise LaunchError(
-            f"sagemaker_launcher_requirements names {setting}, which is not in {directory}. "
+            f"{setting_key('requirements')} names {setting}, which is not in {directory}. "
             "Give a file of the code, or none."
         )
     return ""
