@@ -265,6 +265,20 @@ class ClusterJob:
         argv = ["nsenter", *user, network, sys.executable, "-c", textwrap.dedent(code)]
         return subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
+    def reset_link(self, host):
+        """Resets the host's connection as a middlebox might. Returns the addresses that it had."""
+        code = """
+            import subprocess, time
+            link = "state established ( sport = :7700 or dport = :7700 )".split()
+            for _ in range(1000):
+                if found := subprocess.check_output(["ss", "-HKtn", *link]).split():
+                    break
+                time.sleep(0.02)
+            print(*found[2:4])
+        """
+        with self.run_on(host, code) as resetting:
+            return resetting.communicate()[0]
+
     def wait(self, *names):
         statuses = {}
         for name in names or self.hosts:

@@ -50,7 +50,11 @@ class JobProcess:
     ) -> None:
         """``describe`` is called once the code is there."""
         self._describe = describe
-        self._job = Job(env, runner, parts=Parts(stage=stage, entry_point=self._entry_point, expects_model=False))
+        self._job = Job(
+            env,
+            runner,
+            parts=Parts(stage=stage, entry_point=self._entry_point, expects_model=False),
+        )
         self._job.observers.append(self._observe)
         self.args: Sequence[str] = ()
         self.pid: int | None = None

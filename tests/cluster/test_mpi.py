@@ -239,3 +239,22 @@ def test_a_missing_or_unknown_program_names_the_dockerfile_line(cluster, tmp_pat
 def test_the_users_library_path_comes_before_mpiruns(cluster, mpi):
     job = cluster({"report.py": REPORT}, {**MPI, OPTIONS: "-x LD_LIBRARY_PATH=/mine"}, mpi).start()
     assert {r["env"]["LD_LIBRARY_PATH"].split(":")[0] for r in by_rank(job)} == {"/mine"}
+
+
+def test_fqdn_hostnames_need_no_library(cluster, mpi, tmp_path):
+    package = Path(trainlaunch.__file__).parent
+    shutil.copytree(package, tmp_path / "bare/trainlaunch", ignore=shutil.ignore_patterns("*.so"))
+    job = cluster({"t.py": LOCAL_RANKS}, MPI, {**mpi, "PYTHONPATH": str(tmp_path / "bare")}).start()
+    assert sorted(job.succeeds().records()) == [[0, 0, 2], [1, 1, 2], [2, 0, 2], [3, 1, 2]]
+
+
+def test_a_host_whose_gpu_probe_fails_is_named_before_the_start(cluster, tmp_path):
+    works = "#!/bin/sh\necho GPU 0; echo GPU 1"
+    fails = "#!/bin/sh\necho Failed to initialize NVML; exit 255"
+    write_files(tmp_path, {"good/nvidia-smi": works, "bad/nvidia-smi": fails})
+    job = cluster(COLLECTIVE, {"sagemaker_mpi_enabled": True})
+    for host, folder in zip(job.order, ("bad", "good")):
+        job.start(host, variables={"PATH": f"{tmp_path / folder}:{job.variables['PATH']}"})
+    assert job.fails().startswith("algo-2: this host has found 0 GPUs and would run 1 processes")
+    assert "warning: nvidia-smi exited with status 255: Failed to initialize NVML" in job.logs
+    assert "underway" not in job.logs

@@ -219,7 +219,7 @@ LOOK_AROUND = """
         names = {k: type(v).__name__ for k, v in vars(sys.modules["__main__"]).items()}
         print(sorted(names.items()), __file__, __package__, __spec__ and __spec__.name, globals().get("__cached__"))
         print(sys.argv, sys.path, getattr(sys, "orig_argv", [])[-2:], sys.flags, pickle.dumps(Mine))
-        print([name for name in __import__("os").environ if name == "TRAINLAUNCH_WATCH"])
+        print(__import__("os").environ["PYTHONPATH"], __import__("threading").enumerate()[1:], sys.excepthook)
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             print(pool.map(square, [3]))
         raise ValueError("the end")

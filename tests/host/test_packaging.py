@@ -94,7 +94,8 @@ def test_the_upgrade_steps_mend_a_mixed_installation(wheel, tmp_path, solo, orig
         return run(python, "-m", "trainlaunch", "doctor")
 
     (packages,) = tmp_path.glob("venv/lib/*/site-packages")
-    (packages / "psutil").symlink_to(Path(psutil.__file__).parent)
+    for path in (Path(psutil.__file__).parent, Path(sysconfig.get_path("purelib"), "retrying.py")):
+        (packages / path.name).symlink_to(path)
     pip("install", "--no-deps", wheel)
     assert doctor().returncode == 0
     # As installing one of AWS's container packages would.
@@ -107,7 +108,9 @@ def test_the_upgrade_steps_mend_a_mixed_installation(wheel, tmp_path, solo, orig
     assert "has removed some of trainlaunch's files" in doctor().stderr
     pip("install", "--force-reinstall", "--no-deps", wheel)
     assert doctor().returncode == 0
-    job = solo({"t.py": "from sagemaker_training import entry_point"}).run(argv=[train])
+    job = solo({"t.py": "from sagemaker_training import entry_point"})
+    write_files(job.base, {"model/weights": ""})
+    job.run(argv=[train])
     assert (job.status, "warning" in job.err.text) == (0, False)
 
 

@@ -13,6 +13,7 @@ NOISE = "for n in range(5000): print(f'UserWarning: ValueError: noise {n}', file
 @pytest.mark.parametrize("argv", [[TRAIN], [TRAIN, "train"]])
 def test_success(solo, argv):
     job = solo({"t.py": "print('hello')"})
+    write_files(job.base, {"model/weights": ""})
     write_files(job.base, {"output/failure": "from an earlier run"})
     assert (job.run(argv=argv).status, job.out.text) == (0, "hello\n")
     assert sorted(path.name for path in (job.base / "output").iterdir()) == ["data", "success"]
@@ -209,7 +210,8 @@ def test_secrets_are_masked_for_us_but_not_for_the_script(solo):
 
 
 def test_the_log_level_may_come_from_a_variable(solo):
-    assert solo({"t.py": ""}).run({"SAGEMAKER_CONTAINER_LOG_LEVEL": "30"}).err.text == ""
+    job = solo({"run.sh": "touch $SM_MODEL_DIR/weights"})
+    assert job.run({"SAGEMAKER_CONTAINER_LOG_LEVEL": "30"}).err.text == ""
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from trainlaunch.cluster import messages as m
 from trainlaunch.cluster.coordinator import (
     DOUBT_SECONDS,
+    PARTITION_SECONDS,
     REPORT_SECONDS,
     SUSPECT_SECONDS,
     Coordinator,
@@ -104,3 +105,30 @@ def test_with_many_places_the_crowd_and_the_loners_are_named():
     sentence, _ = summarise({"a": places})
     assert sentence.startswith("51 ranks in barrier (t.py:50); rank 55 on a in step (t.py:55); ")
     assert sentence.endswith("rank 59 on a in step (t.py:59); others in 4 more places")
+
+
+@pytest.mark.parametrize(
+    "error, reason",
+    [
+        ("gloo: Connection closed by peer", "b rank 1: t.py exited with status 0 while the others"),
+        (
+            "ConnectionResetError",
+            "a rank 0: ConnectionResetError\nBefore that, rank 1 on b had left",
+        ),
+    ],
+)
+def test_a_victim_of_an_early_exit_says_who_had_left(error, reason):
+    coordinator = started()
+    coordinator.receive("b", m.Left("t.py", 1), 0)
+    coordinator.receive("a", Failed(Failure("a", error, rank=0, doubt=VICTIM)), 500)
+    assert coordinator.tick(510)[0].cause.reason.startswith(reason)
+
+
+def test_a_doubtful_failure_waits_for_a_host_that_is_cut_off():
+    coordinator, silent = started(), Failure("b", "silent", phase="link", doubt=CIRCUMSTANCE)
+    coordinator.receive("a", Failed(Failure("a", "timed out", doubt=VICTIM)), 0)
+    for second in range(1, PARTITION_SECONDS):
+        coordinator.note_unreachable([silent], second)
+        assert coordinator.tick(second) == []
+    coordinator.note_unreachable([silent], PARTITION_SECONDS + 1)
+    assert coordinator.tick(PARTITION_SECONDS + 1)[0].cause == silent

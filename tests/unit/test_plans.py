@@ -133,9 +133,7 @@ def test_bad_options(load, hyperparameters, message):
     ],
 )
 def test_efa(load, instance, expected):
-    variables = plan(
-        load(on("mpi"), current_instance_type=instance)
-    ).ranks.command.env
+    variables = plan(load(on("mpi"), current_instance_type=instance)).ranks.command.env
     assert [
         variables.get(name) for name in ("FI_PROVIDER", "NCCL_PROTO", "FI_EFA_USE_DEVICE_RDMA")
     ] == expected

@@ -139,3 +139,19 @@ def test_the_loop_keeps_the_policys_deadlines_on_the_clock_that_it_is_given():
     world = World()
     outcome = run_host(HostPolicy(Host("a", Settings())), world, world, lambda: world.now)
     assert (outcome.cause.summary, world.killed_at) == ("overdue", pytest.approx(110))
+
+
+@pytest.mark.parametrize("works_on", [False, True])
+def test_an_engine_that_outlasts_its_ranks_has_a_deadline(works_on):
+    host = with_ranks(1, engine_works_on=works_on)
+    host.exit(2)
+    assert host.hear(m.AllRanksLeft()) == host.wait(29) == []
+    assert (m.Done(False) in host.wait(2)) != works_on
+
+
+def test_after_an_engines_restart_only_the_last_attempts_cause_counts():
+    host = with_ranks(1, restarts=True)
+    host.exit(2, 1)
+    assert m.Retried() in host.rank(0)
+    host.exit(3, -6)
+    assert host.exit(1, 1) == [failed("ENDED 3", -6)]

@@ -14,6 +14,7 @@ from trainlaunch.model.environment import Environment
 from trainlaunch.model.hyperparameters import decode, to_variable
 from trainlaunch.model.plan import Command
 from trainlaunch.runners.base import Runner
+from trainlaunch.sync.helper import UPLOADER
 
 _LONGEST_SHOWN = 100
 
@@ -31,6 +32,8 @@ def describe(env: Environment, runner: Runner | None) -> dict[str, Any]:
     role = "alone" if len(tied) == 1 else "leader" if env.current_host == tied[0] else "follower"
     link = {"link": job.link_port} if role == "leader" else {}
     commands = [*(("step", step) for step in steps), *plan.commands()]
+    if env.option("intermediate_destination").text().startswith("s3://"):
+        commands.insert(0, ("helper", Command("uploading intermediate output", UPLOADER)))
     return {
         "host": env.current_host,
         "role": role,

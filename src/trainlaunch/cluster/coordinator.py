@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from typing import Sequence
 
 from trainlaunch.cluster import messages as m
-from trainlaunch.cluster.watchdog import Watchdog
 from trainlaunch.cluster.slots import odd_host
+from trainlaunch.cluster.watchdog import Watchdog
 from trainlaunch.diagnosis.culprit import after_early_exit
 from trainlaunch.model.outcome import CERTAIN, VICTIM, Failure
 from trainlaunch.model.settings import Settings
@@ -260,7 +260,9 @@ class Coordinator:
             host, left, time = attempt.first_left
             if not left.world_size or len(attempt.ranks_left) < left.world_size:
                 cause = after_early_exit(cause, host, left.name, left.rank, now - time)
-        may_restart = self._restarts < self._settings.max_restarts and not (self._stop or self._lost)
+        may_restart = self._restarts < self._settings.max_restarts and not (
+            self._stop or self._lost
+        )
         if cause and cause.phase == "run" and attempt.started and may_restart:
             self._restart = m.Restart(self._restarts + 1, cause)
             self._clearing = set(self._hosts)
@@ -275,6 +277,8 @@ class Coordinator:
         text = f"saved no model on {where}, so there is none to deploy"
         if self._settings.require_model:
             remedy = "Save it in the folder that SM_MODEL_DIR names."
-            return Failure(self._hosts[0], f"the script {text} (require_model)", remedy, phase="end")
+            return Failure(
+                self._hosts[0], f"the script {text} (require_model)", remedy, phase="end"
+            )
         self._news.append(m.Note(f"The script {text}"))
         return None

@@ -231,7 +231,17 @@ class Verdict(Record):
 
 
 ToHosts = Union[
-    LeaderKey, Start, Stop, AllSaved, AllRanksLeft, LeaderDone, Inspect, Note, Restart, AllCleared, Verdict
+    LeaderKey,
+    Start,
+    Stop,
+    AllSaved,
+    AllRanksLeft,
+    LeaderDone,
+    Inspect,
+    Note,
+    Restart,
+    AllCleared,
+    Verdict,
 ]
 
 

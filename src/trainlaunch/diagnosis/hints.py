@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from typing import Callable, Sequence
 
 from trainlaunch.model.errors import setting_key
 
@@ -13,13 +14,54 @@ class Situation:
     """What a hint may need to know about the job."""
 
     gpus: int = 0
+    channels: Sequence[str] = ()
+    #: Requirements files in folders of the code, which have not been installed.
+    skipped_requirements: Sequence[str] = ()
+    arguments: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
 class Hint:
     pattern: str
-    remedy: str
-    only_without_gpus: bool = False
+    #: A function may return None, if the mistake is not this one after all.
+    remedy: str | Callable[[re.Match[str], Situation], str | None]
+
+
+def _no_gpu(match: re.Match[str], situation: Situation) -> str | None:
+    if situation.gpus:
+        return None
+    return "This CUDA build found no GPU: use a GPU instance, or the framework's CPU build."
+
+
+def _wrong_channel(match: re.Match[str], situation: Situation) -> str | None:
+    name = match[1] or match[2]
+    if name in situation.channels:
+        return None
+    real = (
+        f"Its channels are {', '.join(situation.channels)}" if situation.channels else "It has none"
+    )
+    return f"The job has no channel of that name. {real}. Give it to fit(), or with --channel."
+
+
+def _missing_module(match: re.Match[str], situation: Situation) -> str:
+    if not situation.skipped_requirements:
+        return "Add the package that has this module to a requirements.txt at the top of the code."
+    skipped = situation.skipped_requirements[0]
+    return (
+        f"{skipped} was not installed, because it is not at the top of the code. "
+        f"Set {setting_key('requirements')} to {skipped}."
+    )
+
+
+def _negative_value(match: re.Match[str], situation: Situation) -> str | None:
+    words = situation.arguments
+    for option, value in zip(words, words[1:]):
+        if option in match[1].split("/") and value.startswith("-"):
+            return (
+                f"argparse takes the value {value} for an option. "
+                f"Set {setting_key('arg_style')} to equals, which passes {option}={value}."
+            )
+    return None
 
 
 HINTS = (
@@ -45,8 +87,7 @@ HINTS = (
     Hint(
         r"libcuda\.so|libcudart\.so|[Nn]o CUDA-capable device|no NVIDIA driver|No CUDA GPUs are"
         r"|CUDA driver version is insufficient",
-        "This CUDA build found no GPU: use a GPU instance, or the framework's CPU build.",
-        only_without_gpus=True,
+        _no_gpu,
     ),
     Hint(
         r"Collective ops must be configured at program startup",
@@ -56,10 +97,9 @@ HINTS = (
         r"Disallowed task type",
         f"ParameterServerStrategy needs a chief: set {setting_key('tf_layout')} to chief.",
     ),
-    Hint(
-        r"KeyError: 'SM_CHANNEL_",
-        "The job has no channel of that name: give it to fit(), or with --channel NAME=PATH.",
-    ),
+    Hint(r"KeyError: 'SM_CHANNEL_(\w*)|No such file .*/input/data/([\w.-]+)", _wrong_channel),
+    Hint(r"(?m)^ModuleNotFoundError: No module named", _missing_module),
+    Hint(r"argument (-\S+): expected (one|at least one) argument", _negative_value),
     Hint(
         r"(?i)address already in use|EADDRINUSE|Could not start gRPC server|bind failed",
         "A port is taken: end the program that holds it, or choose another port.",
@@ -69,6 +109,8 @@ HINTS = (
 
 def hint_for(text: str, situation: Situation) -> str | None:
     for hint in HINTS:
-        if not (hint.only_without_gpus and situation.gpus) and re.search(hint.pattern, text):
-            return hint.remedy
+        if match := re.search(hint.pattern, text):
+            remedy = hint.remedy if isinstance(hint.remedy, str) else hint.remedy(match, situation)
+            if remedy:
+                return remedy
     return None

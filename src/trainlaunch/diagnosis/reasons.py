@@ -141,7 +141,8 @@ def _exception(raised: Raised, evidence: Evidence, lines: list[str], mask: Mask)
     if causes and causes[-1].text != error.text:
         essentials.append(f"Caused by {_message(causes[-1], mask).splitlines()[0]}")
         essentials += _frame_lines(_users_frames(causes[-1].frames)[-1:], evidence, mask)
-    frames = max((e.frames for e in (error, *causes) if e.text == error.text), key=len)
+    # A pool raises its worker's error again, with the first as its cause.
+    frames = [frame for e in (error, *causes) if e.text == error.text for frame in e.frames]
     details = _frame_lines(frames, evidence, mask)
     if not raised.is_root and raised.rank is None and not any(r.is_root for r in evidence.raised):
         # That it ended the shell is a guess, so show what came after it too.

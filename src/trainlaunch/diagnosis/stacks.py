@@ -72,11 +72,14 @@ def _locate(stack: Stack, mask: Callable[[str], str]) -> Place:
 def why_not_exited(stack: Stack | None) -> str:
     """For a Python whose program has finished. It gives no stack once its interpreter is gone."""
     if not stack:
-        return "a library is waiting in its own exit code, as MPI does until every rank has finished"
+        return (
+            "a library is waiting in its own exit code, as MPI does until every rank has finished"
+        )
     *others, main = stack.threads
     if not any(frame.path.endswith("/threading.py") for frame in main):
         waits = any("multiprocessing" in frame.path for frame in main)
-        return f"{'a child process' if waits else 'an exit handler'} is still running, in {_place(main)}"
+        obstacle = "a child process" if waits else "an exit handler"
+        return f"it is waiting for {obstacle}, in {_place(main)}"
     # A pool's own threads only wait for its workers.
     busy = [frames for frames in others if any(is_users(frame.path) for frame in frames)]
     places = dict.fromkeys(_place(frames) for frames in busy or others if frames)

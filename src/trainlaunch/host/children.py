@@ -97,7 +97,9 @@ class Children:
         crash = child.stderr.evidence()[2] or child.stdout.evidence()[2]
         if quoted := swallowed_crash(action.raised, crash):
             below = f"below {child.command.name}" if child.is_script else "on this host"
-            log.warning("The script exited 0, but a Python %s had failed: %s", below, self._mask(quoted))
+            log.warning(
+                "The script exited 0, but a Python %s had failed: %s", below, self._mask(quoted)
+            )
 
     def clean_up(self, *, patient: bool, adopter: int | None) -> None:
         """``adopter`` is the init process that orphans go to, if there is one."""
@@ -116,7 +118,11 @@ class Children:
     def _situation(self) -> Situation:
         env = self._env
         # Only near the top, because the code may be large.
-        found = [path for depth in ("*", "*/*") for path in Path(env.code_dir).glob(f"{depth}/requirements.txt")]
+        found = [
+            path
+            for depth in ("*", "*/*")
+            for path in Path(env.code_dir).glob(f"{depth}/requirements.txt")
+        ]
         unused = [str(path.relative_to(env.code_dir)) for path in sorted(found)]
         return Situation(
             env.devices.gpus,

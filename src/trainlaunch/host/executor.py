@@ -78,7 +78,9 @@ class Executor:
             do.AddEvent: lambda action: on_event(action.event),
         }
         self._quick_queries: dict[type, Callable[[Any], object]] = {
-            do.HasModel: lambda _: any(files for _, _, files in os.walk(env.model_dir, followlinks=True)),
+            do.HasModel: lambda _: any(
+                files for _, _, files in os.walk(env.model_dir, followlinks=True)
+            ),
             do.Spawn: lambda order: self._children.spawn(order),
             do.Explain: lambda query: self._children.explain(query, self._now),
         }

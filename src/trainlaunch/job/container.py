@@ -95,7 +95,11 @@ def _set_up(env: Environment, results: Results, afterwards: contextlib.ExitStack
         from trainlaunch.sync import start_sync
 
         if sync := start_sync(env.output_dir, destination, env.job_name, env.region):
-            finish = partial(sync.finish, stopped_at=signals.stopped_at)
+            finish = partial(
+                sync.finish,
+                stopped_at=signals.stopped_at,
+                seconds_until_kill=env.platform.seconds_until_kill,
+            )
             afterwards.callback(lambda: finish(succeeded=results.succeeded))
 
 

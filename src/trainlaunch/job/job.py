@@ -53,8 +53,10 @@ class Job:
         """The leader first. A host that is tied to no other leads itself."""
         hosts = tuple(self.runner.tied_hosts(self.env))
         settings = self.env.settings
-        if not (hosts or self.env.distributions) and (settings.hang_timeout or settings.require_model):
-            # One host's silence is no hang while another prints, and any of them may save the model.
+        if not (hosts or self.env.distributions) and (
+            settings.hang_timeout or settings.require_model
+        ):
+            # One host's silence is no hang while another prints, and any may save the model.
             hosts = self.env.hosts
         return hosts if self.env.current_host in hosts else (self.env.current_host,)
 
@@ -148,7 +150,9 @@ def _without_others_duties(env: Environment) -> Environment:
     settings = env.settings
     if ROOT_VARIABLE in env.variables:
         # The job around this one sees all the hosts.
-        settings = settings.replace(hang_timeout=0, quiet_notice=0, max_restarts=0, require_model=False)
+        settings = settings.replace(
+            hang_timeout=0, quiet_notice=0, max_restarts=0, require_model=False
+        )
     elif env.distributions and env.current_host not in env.distribution_hosts:
         # It may well wait in silence for the hosts that train.
         settings = settings.replace(hang_timeout=0)

@@ -34,7 +34,7 @@ _LONGEST_LOGGED = 4000
 
 def staged_entry_point(env: Environment, code: str) -> EntryPoint:
     """``code`` is where it can be looked at, which in a dry run is not where it would run."""
-    name = entry_points.check_name(env.program, env.code_dir)
+    name = _program(env)
     kind = entry_points.kind_of(name, code)
     launch = entry_points.launch_arguments(name, kind, code)
     arguments, variables = env.platform.script_arguments(env), env.platform.script_variables(env)
@@ -93,12 +93,16 @@ def preview(env: Environment, runner: Runner, parts: Parts) -> tuple[list[Comman
             return commands, Plan()
 
 
+def _program(env: Environment) -> str:
+    return entry_points.check_name(env.program, env.code_dir, env.option("program").key)
+
+
 def _fetch_step(env: Environment) -> Command | None:
-    return steps.fetch_step(env, entry_points.check_name(env.program, env.code_dir))
+    return steps.fetch_step(env, _program(env))
 
 
 def _install_steps(env: Environment, parts: Parts, code: str) -> list[Step]:
-    kind = entry_points.kind_of(entry_points.check_name(env.program, env.code_dir), code)
+    kind = entry_points.kind_of(_program(env), code)
     if parts.entry_point is staged_entry_point:
         # A misspelt name should not wait for pip.
         staged_entry_point(env, code)

@@ -39,7 +39,11 @@ class LeaderRunner(DistributedRunner):
             }
         )
         # The script's launcher may give its variables to every host, so none may name this one.
-        own = {name: value for name, value in command.env.items() if name not in probes.host_identity(env)}
+        own = {
+            name: value
+            for name, value in command.env.items()
+            if name not in probes.host_identity(env)
+        }
         path = os.get_exec_path({**env.variables, **command.env})
         variables = {
             **own,

@@ -19,6 +19,8 @@ log = logging.getLogger("trainlaunch")
 _PAUSES = (0.2, 1, 5, 60)
 _DEATHS_IN_SWEEP = 3
 
+UPLOADER = (sys.executable, "-m", "trainlaunch.sync.uploader")
+
 
 class Helper:
     def __init__(self, target: Target, account: Account) -> None:
@@ -69,13 +71,12 @@ class Helper:
 
     def _run(self) -> str | None:
         """Runs one process to its end, and returns what went wrong."""
-        module, arguments = "trainlaunch.sync.uploader", (os.getpid(), self._sweep_reader)
         ours, theirs = multiprocessing.Pipe()
         with self._lock, theirs:
             if self._closed:
                 return None
             process = self._process = subprocess.Popen(
-                [sys.executable, "-m", module, *map(str, arguments)],
+                [*UPLOADER, str(os.getpid()), str(self._sweep_reader)],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 pass_fds=[self._sweep_reader],

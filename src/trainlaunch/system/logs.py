@@ -48,7 +48,7 @@ class BackgroundLog(_Handler):
         log.removeHandler(self)
         log.propagate = True
         if self._dropped:
-            lost = b"trainlaunch: warning: %d of these lines were lost, because the log was blocked\n"
+            lost = b"trainlaunch: warning: %d of these lines were lost to a blocked log\n"
             self._lines.put(lost % self._dropped)
         self._lines.put(b"")
         join_while_output_flows(self._thread)

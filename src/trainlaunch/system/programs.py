@@ -39,7 +39,9 @@ def installed(*packages: str) -> dict[str, str]:
     return versions
 
 
-def probe(argv: Sequence[str], variables: Mapping[str, str], timeout: float, *, warn: bool = False) -> str | None:
+def probe(
+    argv: Sequence[str], variables: Mapping[str, str], timeout: float, *, warn: bool = False
+) -> str | None:
     """A program's output, or None if it is missing, fails or takes too long."""
     program = find_program(argv[0], variables)
     if program is None:

@@ -345,7 +345,10 @@ class HostPolicy:
         if is_done and done.stopping not in self._said_done:
             self._said_done.add(done.stopping)
             if self._host.expects_model and not done.stopping:
-                self._agenda.ask(do.HasModel(), lambda found: self._agenda.send(done.replace(may_have_model=found)))
+                self._agenda.ask(
+                    do.HasModel(),
+                    lambda found: self._agenda.send(done.replace(may_have_model=found)),
+                )
             else:
                 self._agenda.send(done)
 

@@ -80,7 +80,9 @@ class Pythons:
             if message.status:
                 self._raised(python, message)
             elif not (python.started.is_nested or python.started.is_fork):
-                self._agenda.after(SLOW_EXIT_SECONDS, ("stuck", connection), partial(self._remark, python))
+                self._agenda.after(
+                    SLOW_EXIT_SECONDS, ("stuck", connection), partial(self._remark, python)
+                )
         elif isinstance(message, control.TracebackPrinted):
             python.printed_at = self._agenda.now
         elif isinstance(message, control.PythonExiting):
@@ -144,7 +146,9 @@ class Pythons:
 
     def _remark(self, python: Python) -> None:
         """Once is enough: under MPI, every rank waits for the last."""
-        is_script = python.is_guest or (python.child.role in SCRIPT_ROLES and not python.child.is_settled)
+        is_script = python.is_guest or (
+            python.child.role in SCRIPT_ROLES and not python.child.is_settled
+        )
         if is_script and not self._has_remarked:
             self._has_remarked = True
             name = python.started.program.rpartition("/")[2]

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import collections
 import re
 import shlex
-import string
 from typing import Iterator, Mapping, Sequence
 
 from trainlaunch.model.errors import LaunchError

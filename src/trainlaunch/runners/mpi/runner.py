@@ -79,7 +79,12 @@ class MPIRunner(DistributedRunner):
         remedy = None if facts.hostname_library else _NO_LIBRARY
         port = None if probes.is_one_machine(env) else env.settings.ssh_port
         ports = {"sshd": port} if port and not env.is_leader else {}
-        return Plan(ranks=ranks, ssh=Ssh(facts.private_dir, port, remedy), ports=ports, slots=probes.processes_per_host(env))
+        return Plan(
+            ranks=ranks,
+            ssh=Ssh(facts.private_dir, port, remedy),
+            ports=ports,
+            slots=probes.processes_per_host(env),
+        )
 
     def total_processes(self, env: Environment) -> int:
         return env.option("total_processes").integer(_slots(env), 1)

@@ -1,0 +1,231 @@
+"""The reason holds the real error, and no failure passes for a success."""
+
+import os
+import re
+import signal
+import sys
+import venv
+
+import psutil
+import pytest
+
+from harness import is_gone, write_files
+
+FAILING = "def load():\n    raise KeyError('label')\nload()"
+
+
+def lines(job):
+    return job.run().failure.splitlines()
+
+
+@pytest.mark.parametrize(
+    "wrapper",
+    [
+        "import subprocess; subprocess.run(['python', 't.py'], check=True)",
+        "import subprocess; subprocess.check_call('python t.py && true', shell=True)",
+        "import os, sys; sys.exit(os.system('python t.py'))",
+        "import os; assert os.system('python t.py') == 0",
+        "import os\nif os.system('python t.py'): raise RuntimeError('Training failed')",
+        "import subprocess; subprocess.run(['python', '-c', 'import subprocess as s; s.check_call([\"python\", \"t.py\"])'], check=True)",
+    ],
+)
+def test_a_wrapper_passes_its_childs_exception_on(solo, wrapper):
+    reason = lines(solo({"main.py": wrapper, "t.py": FAILING}))
+    assert reason[0] == "algo-1: KeyError: 'label'"
+    assert reason[2].endswith("t.py:2 in load: raise KeyError('label')")
+
+
+@pytest.mark.parametrize(
+    "then, cause",
+    [
+        ("1/0", "ZeroDivisionError"),
+        ("raise ValueError('no data')", "ValueError: no data"),
+        ("subprocess.run(['false'], check=True)", "subprocess.CalledProcessError"),
+    ],
+)
+def test_a_childs_exception_that_the_script_has_got_over_is_not_the_cause(solo, then, cause):
+    wrapper = f"import subprocess; subprocess.run(['python', 't.py']); {then}"
+    assert lines(solo({"main.py": wrapper, "t.py": FAILING}))[0].startswith(f"algo-1: {cause}")
+
+
+def test_an_exception_and_its_root_cause(solo):
+    script = "def read():\n    {}['lr']\ntry: read()\nexcept KeyError as e: raise RuntimeError('bad config') from e"
+    first, second, third, *_ = lines(solo({"t.py": script}))
+    assert (first, second) == ("algo-1: RuntimeError: bad config", "Caused by KeyError: 'lr'")
+    assert third.endswith("t.py:2 in read: {}['lr']")
+
+
+def test_a_pools_worker(solo):
+    script = """
+        import concurrent.futures
+        def work():
+            raise KeyError("label")
+        if __name__ == "__main__":
+            with concurrent.futures.ProcessPoolExecutor(1) as pool:
+                pool.submit(work).result()
+    """
+    reason = lines(solo({"t.py": script}))
+    assert reason[0] == "algo-1: KeyError: 'label'"
+    assert reason[-1].endswith('t.py:3 in work: raise KeyError("label")')
+
+
+def test_the_users_innermost_frame_survives_a_deep_library(solo, tmp_path):
+    padding = "x" * 100
+    library = f"def descend(n):\n    return descend(n - 1) if n else 1 / 0  # {padding}"
+    write_files(tmp_path, {"site-packages/library.py": library})
+    job = solo({"t.py": "import library\ndef fit():\n    library.descend(60)\nfit()"})
+    reason = job.run({"PYTHONPATH": str(tmp_path / "site-packages")}).failure
+    assert reason.splitlines()[1].endswith("t.py:3 in fit: library.descend(60)")
+    assert reason.splitlines()[-1].startswith("  library.py:2 in descend")
+
+
+def test_hydra(solo):
+    script = "import hydra\n@hydra.main(version_base=None)\ndef main(config):\n    raise KeyError('label')\nmain()"
+    reason = lines(solo({"t.py": script}))
+    assert reason[0] == "algo-1: KeyError: 'label'"
+    assert reason[-1].endswith("t.py:4 in main: raise KeyError('label')")
+
+
+@pytest.mark.parametrize("wrapper", [{}, {"run.sh": "python t.py 2>&1"}], ids=["python", "shell"])
+def test_a_segfault_has_its_python_frame(solo, wrapper):
+    script = "import ctypes\ndef decode():\n    ctypes.string_at(0)\ndecode()"
+    assert re.search(
+        r"SIGSEGV\)? in decode \(t.py:3\)$", lines(solo({**wrapper, "t.py": script}))[0]
+    )
+
+
+def test_progress_bars_never_fill_a_reason(solo):
+    script = r"""
+        import sys
+        print("the labels are missing", file=sys.stderr)
+        for n in range(100):
+            sys.stderr.write(f"\rEpoch 1: {n:3}%|####      | {n}/100 [00:01<00:09, 9.50it/s, loss=0.3]")
+        print("\n 40/100 [=======>......................] - ETA: 9s - loss: 0.3", file=sys.stderr)
+        sys.exit(3)
+    """
+    assert lines(solo({"t.py": script}))[1:] == ["the labels are missing"]
+
+
+@pytest.mark.parametrize(
+    "files, given, hint",
+    [
+        ({"t.py": "import absent"}, {}, "Add the package that has this module to a requirements"),
+        (
+            {"src/t.py": "import absent", "src/requirements.txt": "absent"},
+            {},
+            "src/requirements.txt was not installed",
+        ),
+        (
+            {
+                "t.py": "import argparse; p = argparse.ArgumentParser(); p.add_argument('--ids'); p.parse_args()"
+            },
+            {"ids": "-1,-2"},
+            "argparse takes the value -1,-2 for an option. Set sagemaker_launcher_arg_style to equals",
+        ),
+        (
+            {"t.py": "import os; os.environ['SM_CHANNEL_TRAIN']"},
+            {},
+            "Its channels are test, training.",
+        ),
+        (
+            {"t.py": "import os; os.listdir(os.environ['SM_INPUT_DIR'] + '/data/train')"},
+            {},
+            "Its channels are test, training.",
+        ),
+    ],
+)
+def test_hints(solo, files, given, hint):
+    reason = lines(solo(files, given, channels={"training": {}, "test": {}}))
+    assert reason[1].startswith("Hint: ")
+    assert hint in reason[1]
+
+
+def test_setsid_works_and_hides_no_failure(solo):
+    assert solo({"t.py": "import os; os.setsid()"}).run().status == 0
+    job = solo({"run.sh": "exec setsid python t.py", "t.py": FAILING})
+    assert lines(job)[0] == "algo-1: KeyError: 'label'"
+
+
+@pytest.mark.parametrize(
+    "ending", ["sys.exit(256)", "sys.excepthook = lambda *_: os._exit(0); 1/0"]
+)
+def test_a_failure_that_exits_0_while_the_launcher_is_stalled(solo, ending):
+    script = f"""
+        import os, signal, sys
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+        print(os.getpid(), "waits")
+        signal.sigwait([signal.SIGUSR1])
+        {ending}
+    """
+    job = solo({"t.py": script}).start()
+    job.out.wait_for("waits")
+    script = psutil.Process(int(job.out.text.split()[0]))
+    launcher = script.parent()
+    launcher.suspend()
+    script.send_signal(signal.SIGUSR1)
+    while not is_gone(script.pid):
+        os.sched_yield()
+    launcher.resume()
+    assert job.wait().status == 1
+
+
+@pytest.mark.parametrize(
+    "entry, quoted",
+    [
+        (
+            {"run.sh": "python t.py | tee log"},
+            "below run.sh had failed: KeyError: 'label' (t.py:2)",
+        ),
+        ({"main.py": "import os; os.system('python t.py')"}, "KeyError: 'label' (t.py:2)"),
+        ({"run.sh": "python -c 'import os; os.abort()' 2>&1 | cat"}, "Fatal Python error: Aborted"),
+    ],
+)
+def test_a_swallowed_crash_keeps_the_status_and_is_quoted_at_the_end(solo, entry, quoted):
+    job = solo({**entry, "t.py": FAILING}).run()
+    warning, success, _ = job.err.text.splitlines()[-3:]
+    assert (job.status, success) == (0, "trainlaunch: The job succeeded")
+    assert warning.startswith("trainlaunch: warning: The script exited 0, but")
+    assert quoted in warning
+
+
+@pytest.mark.parametrize("saver", ["algo-2", "nobody"])
+def test_a_model_on_any_host_will_do(cluster, saver):
+    script = {"run.sh": f'[ $SM_CURRENT_HOST != {saver} ] || touch "$SM_MODEL_DIR/weights"'}
+    warned = cluster(script, {"sagemaker_launcher_distribution": "direct"}).start().succeeds().logs
+    assert ("warning: The script saved no model on any host" in warned) == (saver == "nobody")
+    job = cluster(script, {"sagemaker_launcher_require_model": True}).start()
+    if saver == "nobody":
+        assert job.fails().startswith("algo-1: the script saved no model on any host")
+    else:
+        job.succeeds()
+
+
+def test_a_python_of_another_environment_is_watched_too(solo, tmp_path):
+    venv.create(tmp_path / "other", symlinks=True)
+    (packages,) = tmp_path.glob("other/lib/*/site-packages")
+    write_files(packages, {"sitecustomize.py": "print('its own customisation')"})
+    script = "import sys; sys.excepthook = lambda *_: None; print([p for p in sys.path if 'trainlaunch/' in p]); 1/0"
+    job = solo({"run.sh": f"{tmp_path}/other/bin/python t.py", "t.py": script})
+    assert lines(job)[0].startswith("algo-1: ZeroDivisionError")
+    assert job.out.text == "its own customisation\n[]\n"
+
+
+def test_the_codes_own_modules_may_shadow_those_that_the_watcher_uses(solo):
+    own = {f"{name}.py": f"print('my {name}')" for name in ("select", "socket", "signal")}
+    job = solo({"t.py": f"print('first'); import select, signal, socket\n{FAILING}", **own})
+    assert lines(job)[0] == "algo-1: KeyError: 'label'"
+    assert job.out.text == "first\nmy select\nmy signal\nmy socket\n"
+
+
+@pytest.mark.parametrize("entry", ["python -um t", f"{sys.executable} main.py"])
+def test_an_mpi_rank_that_cannot_exit_is_heard_however_it_was_started(cluster, entry):
+    script = """
+        from mpi4py import MPI
+        if MPI.COMM_WORLD.rank: raise KeyError("label")
+        MPI.COMM_WORLD.barrier()
+    """
+    wrapper = "import subprocess; subprocess.run(['python', 't.py'], check=True, close_fds=False)"
+    job = cluster(
+        {"run.sh": entry, "t.py": script, "main.py": wrapper}, {"sagemaker_mpi_enabled": True}
+    )
+    assert job.start().fails().startswith("algo-1 rank 1: KeyError: 'label'")
