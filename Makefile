@@ -50,8 +50,8 @@ images: test-setup
 	$(TOX) -e images -- --all-images
 
 chaos: test-setup
-	$(TOX) -e core --notest
-	$(ENVS)/core/bin/python tests/chaos.py 200
+	$(TOX) -e torch -- --collect-only --quiet tests/cluster/test_chaos.py
+	$(ENVS)/torch/bin/python tests/chaos.py 200
 
 benchmarks: test-setup
 	$(TOX) -e original,core,mxnet,tensorflow,torch --notest

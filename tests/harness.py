@@ -265,12 +265,12 @@ class ClusterJob:
         argv = ["nsenter", *user, network, sys.executable, "-c", textwrap.dedent(code)]
         return subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
-    def reset_link(self, host):
+    def reset_link(self, host, tries=1000):
         """Resets the host's connection as a middlebox might. Returns the addresses that it had."""
-        code = """
+        code = f"""
             import subprocess, time
             link = "state established ( sport = :7700 or dport = :7700 )".split()
-            for _ in range(1000):
+            for _ in range({tries}):
                 if found := subprocess.check_output(["ss", "-HKtn", *link]).split():
                     break
                 time.sleep(0.02)
@@ -306,6 +306,9 @@ class ClusterJob:
             reasons.add(self.path(name, "output/failure").read_text())
         assert len(reasons) == 1, reasons
         return reasons.pop()
+
+    def count(self, text):
+        return sum(output.text.count(text) for output in self.outputs.values())
 
     def records(self):
         """The JSON that scripts have printed behind RECORD, from all hosts."""

@@ -5,6 +5,7 @@ import ctypes
 import json
 import os
 import signal
+import socket
 import sys
 import threading
 import time
@@ -25,6 +26,33 @@ def mpi():
     hosts = world.allgather(host)
     last_here = host not in hosts[world.rank + 1 :]
     return world.rank, last_here, lambda value: world.allreduce(value)
+
+
+def sockets():
+    """A star around rank 0, for the distributions that bring no library."""
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    if rank == 0:
+        server = socket.create_server(("", 9000))
+        peers = [server.accept()[0] for _ in range(size - 1)]
+    else:
+        for _ in range(10_000):
+            peers = [socket.socket()]
+            if not peers[0].connect_ex((os.environ["MASTER_ADDR"], 9000)):
+                break
+            time.sleep(0.02)
+
+    def receive(peer):
+        if not (data := peer.recv(1)):
+            raise ConnectionError("Connection closed by peer")
+        return data[0]
+
+    def total(own):
+        value = own if rank else own + sum(map(receive, peers))
+        for peer in peers:
+            peer.sendall(bytes([value]))
+        return receive(peers[0]) if rank else value
+
+    return rank, int(os.environ["LOCAL_RANK"]) + 1 == int(os.environ["LOCAL_WORLD_SIZE"]), total
 
 
 def mxnet():

@@ -13,7 +13,7 @@ from typing import Sequence
 from trainlaunch.cluster import messages as m
 from trainlaunch.cluster.slots import odd_host
 from trainlaunch.cluster.watchdog import Watchdog
-from trainlaunch.diagnosis.culprit import after_early_exit
+from trainlaunch.diagnosis.culprit import after_early_exit, after_vanishing
 from trainlaunch.model.outcome import CERTAIN, VICTIM, Failure
 from trainlaunch.model.settings import Settings
 
@@ -47,6 +47,8 @@ class _Attempt:
     failed_at: float = math.inf
     suspect: Failure | None = None
     suspected_at: float = -math.inf
+    vanished: tuple[str, m.Vanished] | None = None
+    vanished_at: float = -math.inf
     #: The first task or rank to exit 0, with its host and the time.
     first_left: tuple[str, m.Left, float] | None = None
     ranks_left: set[int | None] = field(default_factory=set)
@@ -152,8 +154,12 @@ class Coordinator:
         elif isinstance(message, m.Suspected):
             if message.failure.doubt < VICTIM and not self._suspect(now):
                 attempt.suspect, attempt.suspected_at = message.failure, now
+        elif isinstance(message, m.Vanished):
+            if now - attempt.vanished_at > SUSPECT_SECONDS:
+                attempt.vanished, attempt.vanished_at = (host, message), now
         elif isinstance(message, m.Retried):
             attempt.suspect = attempt.first_left = None
+            attempt.vanished_at = -math.inf
             attempt.ranks_left.clear()
         elif isinstance(message, m.Left):
             self._left(host, message, now)
@@ -173,8 +179,8 @@ class Coordinator:
 
     def _left(self, host: str, left: m.Left, now: float) -> None:
         attempt = self._attempt
-        # Whoever leaves after a failure is no cause of it.
-        if not (attempt.first_left or attempt.cause):
+        # A victim's report can overtake this one, but not by much.
+        if not attempt.first_left and now < attempt.failed_at + DOUBT_SECONDS / 3:
             attempt.first_left = host, left, now
         if left.world_size:
             attempt.ranks_left.add(left.rank)
@@ -220,10 +226,16 @@ class Coordinator:
         return self._attempt.suspect if is_recent else None
 
     def _likeliest_cause(self, now: float) -> Failure | None:
-        cause, suspect = self._attempt.cause, self._suspect(now)
-        if not (cause and suspect) or cause.doubt == CERTAIN or cause.phase != "run":
+        attempt, suspect = self._attempt, self._suspect(now)
+        cause = attempt.cause
+        if not cause or cause.phase != "run":
             return cause
-        return suspect.replace(details=f"{suspect.details}\nThen {cause.reason}".lstrip("\n"))
+        if suspect and cause.doubt != CERTAIN:
+            return suspect.replace(details=f"{suspect.details}\nThen {cause.reason}".lstrip("\n"))
+        if attempt.vanished and now - attempt.vanished_at < SUSPECT_SECONDS and not self._stop:
+            host, rank = attempt.vanished
+            return after_vanishing(cause, host, rank.name, rank.rank)
+        return cause
 
     def _watch(self, now: float) -> None:
         attempt = self._attempt

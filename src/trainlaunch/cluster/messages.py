@@ -88,12 +88,20 @@ class Suspected(Record):
 
 
 @dataclass(frozen=True)
-class Left(Record):
-    """A task or a rank has exited 0."""
+class Vanished(Record):
+    """A rank of the script's own launcher has gone without a word, perhaps killed."""
 
     name: str
     rank: Optional[int]
-    #: For an engine's rank; else 0.
+
+
+@dataclass(frozen=True)
+class Left(Record):
+    """A task or a rank has ended well."""
+
+    name: str
+    rank: Optional[int]
+    #: For an engine's rank that has exited; else 0.
     world_size: int = 0
 
 
@@ -132,6 +140,7 @@ ToCoordinator = Union[
     Done,
     Failed,
     Suspected,
+    Vanished,
     Left,
     Retried,
     Cleared,

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import re
+import signal
 from typing import Sequence
 
+from trainlaunch.diagnosis.statuses import in_words
 from trainlaunch.diagnosis.tracebacks import Error, Raised, parse_printed
 from trainlaunch.model.outcome import VICTIM, Failure
 
@@ -93,6 +95,17 @@ def after_early_exit(
     return Failure(host, summary, f"Then {failure.reason}", rank, failure.exit_code)
 
 
+def after_vanishing(failure: Failure, host: str, name: str, rank: int | None) -> Failure:
+    """Names the first rank to go without a word, if the failure looks like a launcher's report."""
+    if failure.rank is None and failure.exit_code > 128:
+        summary = f"{name} {in_words(128 - failure.exit_code)}"
+    elif failure.doubt == VICTIM and (failure.host, failure.rank) != (host, rank):
+        summary = f"{name} ended without an error of its own, as when it is killed"
+    else:
+        return failure
+    return failure.replace(host=host, rank=rank, summary=summary, details=f"Then {failure.reason}")
+
+
 def killed_rank(raised: Raised) -> tuple[int | None, int] | None:
     """The rank, if known, and its status, from a launcher's report of a death without a word."""
     if not is_about_a_child(raised.text):
@@ -100,6 +113,9 @@ def killed_rank(raised: Raised) -> tuple[int | None, int] | None:
     report = raised.text.rpartition("Root Cause")[2]
     if found := re.search(r"(?s)rank +: (\d+) .*?exitcode +: (-\d+)", report):
         return int(found[1]), int(found[2])
+    # As subprocess and mp.spawn put it.
+    if found := re.search(r"(?:died with <Signals\.|terminated with signal )(SIG[A-Z]+)", report):
+        return None, -getattr(signal, found[1], signal.SIGKILL)
     return None
 
 

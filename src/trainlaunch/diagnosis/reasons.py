@@ -122,9 +122,12 @@ def _cause(evidence: Evidence, lines: list[str], mask: Mask) -> _Cause:
         return _Cause(f"{ending}: {' '.join(mask(notices[-1]).split())}")
     reported = culprit.find_culprit(evidence.raised, exit_code(evidence.status), evidence.now)
     killed = reported and culprit.killed_rank(reported)
-    if killed:
-        crash = _crash(f"a rank {in_words(killed[1])}", evidence, [], mask)
-        return _Cause(crash.summary, (), crash.details, crash.pinned, killed[0], True, killed[1])
+    if reported and killed:
+        rank, status = killed
+        who = f"a child process of {evidence.name}" if rank is None else "a rank"
+        crash = _crash(f"{who} {in_words(status)}", evidence, [], mask)
+        details = crash.details or _message(reported.chain[0], mask).splitlines()[:1]
+        return _Cause(crash.summary, (), details, crash.pinned, rank, True, status)
     if reported and reported.chain:
         return _exception(reported, evidence, lines, mask)
     if printed := _traceback_that_ended_it(evidence, mask):

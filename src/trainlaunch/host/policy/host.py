@@ -313,8 +313,7 @@ class HostPolicy:
         elif self._stopping and child.role is not Role.SERVICE:
             # Every proxy is held, and the engine ignored: if it saw an exit, it might kill ranks.
             if status and child.role is not Role.ENGINE:
-                status = self._stopping.status_of(child) or status
-                self._attempt.blame(child, stop_signal=self.stop_signal, status=status)
+                self._stopping.blame(child, status)
         elif self._engine and child.role is Role.RANK:
             self._engine.rank_ended(child, status)
         elif self._engine and child.role is Role.ENGINE:

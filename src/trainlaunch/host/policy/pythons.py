@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Callable, Sequence
 
-from trainlaunch.cluster.messages import Left, Retried, Suspected
+from trainlaunch.cluster.messages import Left, Retried, Suspected, Vanished
 from trainlaunch.diagnosis.culprit import likeliest_chain
 from trainlaunch.diagnosis.tracebacks import Raised, chain_of
 from trainlaunch.host.policy.actions import Explain, Fault, LogSlowExit, Role, Survey, Watched
@@ -32,6 +32,11 @@ class Python:
     #: When ``sys.excepthook`` returned.
     printed_at: float | None = None
     is_exiting: bool = False
+
+    @property
+    def name(self) -> str:
+        program = self.started.program
+        return self.child.command.name if program.startswith("-") else program.rpartition("/")[2]
 
     @property
     def is_root(self) -> bool:
@@ -80,9 +85,7 @@ class Pythons:
             if message.status:
                 self._raised(python, message)
             elif not (python.started.is_nested or python.started.is_fork):
-                self._agenda.after(
-                    SLOW_EXIT_SECONDS, ("stuck", connection), partial(self._remark, python)
-                )
+                self._succeeded(python)
         elif isinstance(message, control.TracebackPrinted):
             python.printed_at = self._agenda.now
         elif isinstance(message, control.PythonExiting):
@@ -93,14 +96,28 @@ class Pythons:
     def disconnected(self, connection: int) -> None:
         python = self._live.pop(connection, None)
         self._agenda.cancel(("stuck", connection))
-        if not (python and python.is_guest):
-            return
-        rank = python.started.rank
-        # A rank's helpers have its number too.
-        if all(other.started.rank != rank for other in self._live.values() if other.is_guest):
-            self._ended_guests.add(rank)
-            if python.finished and not python.finished.status:
-                self._agenda.send(Left(python.started.program.rpartition("/")[2], rank))
+        if python and self._is_guest_itself(python):
+            self._ended_guests.add(python.started.rank)
+            if not (python.finished or python.started.program == "-c" or self._is_stopping()):
+                self._agenda.send(Vanished(python.name, python.started.rank))
+
+    def _is_guest_itself(self, python: Python) -> bool:
+        """A rank's helpers have its number too, but start after it."""
+        return python.is_guest and not any(
+            other.is_guest
+            and other.started.rank == python.started.rank
+            and other.connection < python.connection
+            for other in self._live.values()
+        )
+
+    def _succeeded(self, python: Python) -> None:
+        # Its peers may notice before its process has exited.
+        if self._is_guest_itself(python):
+            self._agenda.send(Left(python.name, python.started.rank))
+        elif python.is_root and python.child.role in SCRIPT_ROLES and self._attempt.has_peers:
+            self._agenda.send(Left(python.child.command.name, python.child.command.rank))
+        remark = partial(self._remark, python)
+        self._agenda.after(SLOW_EXIT_SECONDS, ("stuck", python.connection), remark)
 
     def _started(self, connection: int, started: control.PythonStarted) -> None:
         attempt = self._attempt
@@ -151,9 +168,8 @@ class Pythons:
         )
         if is_script and not self._has_remarked:
             self._has_remarked = True
-            name = python.started.program.rpartition("/")[2]
             watched = Watched(python.connection, python.child.id, python.started, python.is_exiting)
-            self._agenda.do(LogSlowExit(name, watched, SLOW_EXIT_SECONDS))
+            self._agenda.do(LogSlowExit(python.name, watched, SLOW_EXIT_SECONDS))
 
     def _look(self, python: Python) -> None:
         self._agenda.ask(Survey(self.watched()), partial(self._judge, python))

@@ -45,10 +45,10 @@ class Stopping:
         """A shell dies of the signal at once, while the script behind it is still saving."""
         return child in self._awaited or child in self._lingering
 
-    def status_of(self, child: Child) -> int:
-        if child.status and self._choices.get(child, Choice()).only_launcher_handles:
-            return -self._signal
-        return child.status
+    def blame(self, child: Child, status: int) -> None:
+        if self._choices.get(child, Choice()).only_launcher_handles:
+            child.raised, status = [], -self._signal
+        self._attempt.blame(child, stop_signal=self._signal, status=status)
 
     def kill(self) -> None:
         for child in self._children:
