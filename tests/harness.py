@@ -84,6 +84,10 @@ def write_files(directory, files):
             path.chmod(0o755)
 
 
+def settings(**values):
+    return {f"sagemaker_launcher_{name}": value for name, value in values.items()}
+
+
 def is_gone(pid):
     try:
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
@@ -309,6 +313,9 @@ class ClusterJob:
 
     def count(self, text):
         return sum(output.text.count(text) for output in self.outputs.values())
+
+    def report(self, host):
+        return json.loads(self.path(host, f"output/data/trainlaunch/{host}.json").read_text())
 
     def records(self):
         """The JSON that scripts have printed behind RECORD, from all hosts."""

@@ -2,6 +2,7 @@
 
 from trainlaunch import Command, Failure, Plan
 from trainlaunch.cluster import messages as m
+from trainlaunch.diagnosis.stacks import Inspection
 from trainlaunch.host.policy import actions as do
 from trainlaunch.host.policy import events as on
 from trainlaunch.host.policy.attempt import Host
@@ -80,7 +81,7 @@ class Driver:
             usual = [Process(p, 0, c, "python", True, "t.py:1") for c, p in self._children.items()]
             result = usual if self.processes is None else self.processes
         elif isinstance(query, do.TakeStacks):
-            result = []
+            result = Inspection()
         elif isinstance(query, do.AwaitExit) and query.pids:
             self._awaits.append((request.id, set(query.pids)))
             return []

@@ -13,6 +13,7 @@ from functools import partial
 from trainlaunch import Command, Failure, Plan
 from trainlaunch.cluster import messages as m
 from trainlaunch.cluster.coordinator import Coordinator
+from trainlaunch.diagnosis.stacks import Inspection
 from trainlaunch.host.policy import actions as do
 from trainlaunch.host.policy import events as on
 from trainlaunch.host.policy.actions import Role
@@ -35,7 +36,7 @@ class SimulatedProcess:
         self.pid = next(host.world.ids)
         self.status, self.stops, self.was_killed, self.watchers = None, 0, False, []
         self.is_script = order.role in (Role.TASK, Role.RANK)
-        self.has_raised, self.save_seconds = False, None
+        self.has_raised, self.has_printed_badly, self.save_seconds = False, False, None
 
     def exit(self, status):
         if self.status is None and not self.host.is_dead:
@@ -50,6 +51,11 @@ class SimulatedProcess:
             self.has_raised = True
             report = control.PythonFinished(1, [("KeyError", [])], True, is_uncaught=True)
             self.host.post(on.Received(self.pid, report))
+
+    def print_bad_line(self):
+        if self.status is None and not self.was_killed:
+            self.has_printed_badly = True
+            self.host.post(on.LineMatched(Failure(self.host.name, "nan")))
 
     def stop(self):
         self.stops += 1
@@ -137,7 +143,7 @@ class SimulatedHost:
                 process.exit(-9)
             self.post(reply(None), delay=dice.random())
         else:
-            self.post(reply([]))
+            self.post(reply(Inspection()))
         return None
 
     def alive(self):
@@ -188,6 +194,8 @@ class SimulatedHost:
             self.post(on.Received(process.pid, started))
             if not world.fault("no handler"):
                 process.save_seconds = 1000 if world.fault("slow save") else 10 * dice.random()
+            if world.settings.fail_pattern and world.fault("line"):
+                world.later(10 * dice.random(), process.print_bad_line)
             if world.fault("raise"):
                 world.later(10 * dice.random(), process.raise_and_stick)
             elif not world.hangs:
@@ -208,6 +216,8 @@ class World:
             max_restarts=dice.choice([0, 0, 1, 3]),
             hang_timeout=HANG_TIMEOUT if self.hangs or dice.random() < 0.1 else 0,
             quiet_notice=0,
+            restart_on_hang=dice.random() < 0.3,
+            fail_pattern=dice.choice(["", "nan"]),
         )
         self.coordinator = Coordinator(self.names, self.settings)
         self.hosts = [SimulatedHost(self, name) for name in self.names]
@@ -325,7 +335,7 @@ class World:
         if hosts[0].outcome.succeeded:
             expected = 1 if self.shape == "leader" else len(self.hosts) * self.per_host
             assert [process.status for process in final] == [0] * expected, "false success"
-            assert not any(process.has_raised for process in final), "false success"
+            assert not any(p.has_raised or p.has_printed_badly for p in final), "false success"
         else:
             assert self.faults, "a healthy job has failed"
         if self.was_stopped_running and not self.hosts[0].is_dead:
@@ -333,7 +343,7 @@ class World:
                 is_quick = process.save_seconds is not None and process.save_seconds < GRACE
                 if is_quick and process.was_killed and not process.has_raised:
                     raise AssertionError("a checkpoint was cut short")
-        if "stop" not in self.faults and not self.hangs:
+        if not {"stop", "line", "hang"}.intersection(self.faults):
             for process in final:
                 if process.status and not process.was_killed:
                     slowest = max(host.finished_at for host in hosts)

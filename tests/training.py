@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 
-from harness import EXAMPLES, SCRIPTS, LocalRun
+from harness import EXAMPLES, SCRIPTS, LocalRun, base_variables
 
 _TABLE = np.concatenate([np.loadtxt(p, delimiter=",") for p in sorted(EXAMPLES.glob("data/*.csv"))])
 X, Y = _TABLE[:, :-1], _TABLE[:, -1]
@@ -18,6 +18,32 @@ for _ in range(20):
     DESCENT = DESCENT - 0.3 * X.T @ (X @ DESCENT - Y) / len(X)
 
 COLLECTIVE = {"collective.py": SCRIPTS / "collective.py"}
+
+#: The files and variables with which a container's own function runs t.py under MPI.
+IN_A_CONTAINER = (
+    {
+        "container.py": """
+            from sagemaker_training import entry_point, environment, runner
+            def main():
+                env = environment.Environment()
+                print("The container starts with", env.to_env_vars())
+                entry_point.run(env.module_dir, "t.py", [], env.to_env_vars(), runner_type=runner.MPIRunnerType)
+        """
+    },
+    {"SAGEMAKER_TRAINING_MODULE": "container:main", "PYTHONPATH": "/opt/ml/code"},
+)
+
+
+def gpus(*rows):
+    """Files and variables for a stand-in nvidia-smi. A row is "percent, MiB, ECC errors"."""
+    program = """
+        #!/bin/sh
+        cd /opt/ml/code
+        echo "$@" >> asked
+        if [ "$1" = --list-gpus ]; then sed "s/.*/GPU 0: T4/" gpus; else cat gpus; fi
+    """
+    files = {"bin/nvidia-smi": program, "gpus": "".join(f"{row}\n" for row in rows)}
+    return files, {"PATH": f"/opt/ml/code/bin:{base_variables()['PATH']}"}
 
 
 def example(name, directory=EXAMPLES):

@@ -14,6 +14,7 @@ _MODULES = {
     "Command": "model.plan",
     "EntryPoint": "model.entry_point",
     "Environment": "model.environment",
+    "Event": "model.events",
     "Facts": "runners.base",
     "Failure": "model.outcome",
     "InstanceGroup": "model.environment",
@@ -35,6 +36,7 @@ __all__ = [
     "Command",
     "EntryPoint",
     "Environment",
+    "Event",
     "Facts",
     "Failure",
     "InstanceGroup",
@@ -57,6 +59,7 @@ if TYPE_CHECKING:
     from trainlaunch.model.entry_point import EntryPoint
     from trainlaunch.model.environment import Channel, Environment, InstanceGroup
     from trainlaunch.model.errors import LaunchError
+    from trainlaunch.model.events import Event
     from trainlaunch.model.outcome import Failure, Outcome
     from trainlaunch.model.plan import Command, Plan
     from trainlaunch.runners.base import Facts, ProcessRunner, Runner

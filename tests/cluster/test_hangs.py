@@ -16,7 +16,7 @@ def test_under_mpi_equal_stacks_are_grouped(cluster, mpi):
         cluster, {"sagemaker_mpi_enabled": True, "sagemaker_mpi_num_of_processes_per_host": 2}, mpi
     )
     assert re.search(
-        r": 3 ranks in allreduce \(collective.py:\d+\); rank 3 on algo-1 in download", reason
+        r": rank 3 on algo-1 in download_dataset .*; 3 ranks in allreduce \(collective.py", reason
     )
 
 
@@ -28,7 +28,7 @@ def test_ranks_behind_the_scripts_own_launcher(cluster):
         "then": "hang",
         "culprit": "algo-1",
     }
-    assert "; rank 1 on algo-1 in download_dataset" in cluster(files, given).start().fails()
+    assert "): rank 1 on algo-1 in download_dataset" in cluster(files, given).start().fails()
 
 
 @pytest.mark.parametrize(
@@ -110,8 +110,48 @@ def test_without_the_setting_silence_is_only_logged_and_stacks_come_on_request(c
 def test_no_other_thread_is_taken_for_the_main_one(cluster, library, place):
     """With the GIL held, only faulthandler can answer, and it stops after 100 threads."""
     script = f"""
-        import ctypes, threading, time
+        import ctypes, threading, time; mutex = ctypes.create_string_buffer(64)
         for _ in range(120): threading.Thread(target=time.sleep, args=[200], daemon=True).start()
-        while True: ctypes.{library}(None).sleep(200)
+        while True: ctypes.{library}(None).pthread_mutex_lock(mutex)
     """
     assert f"algo-1 in {place}" in cluster({"t.py": script}, {HANG: 3}, hosts=1).start().fails()
+
+
+def test_when_the_grace_runs_out_the_reason_says_where_each_rank_was(cluster):
+    script = """
+        import os, signal, time
+        def upload(): time.sleep(200)
+        def wait_for_peer(): time.sleep(200)
+        signal.signal(15, lambda *_: upload() if os.environ["RANK"] == "1" else wait_for_peer())
+        print("underway"); time.sleep(200)
+    """
+    job = cluster({"t.py": script}, {**DIRECT, "sagemaker_launcher_stop_grace": 3}).start()
+    job.wait_for("underway")
+    job.stop("algo-1")
+    headline, places = job.fails().splitlines()[:2]
+    assert headline.endswith("was killed 3 s after the stop (stop_grace)")
+    assert places == (
+        "At that moment, rank 0 on algo-2 was in wait_for_peer (t.py:3); "
+        "rank 1 on algo-1 was in upload (t.py:2)"
+    )
+    assert "Stack of rank 1" in job.outputs["algo-1"].text
+
+
+def test_an_abort_by_nccls_watchdog_gives_its_words_and_the_stuck_rank(cluster):
+    """The words stand in for NCCL, which needs GPUs."""
+    script = """
+        import os, sys, time
+        def read_from_nfs(): print("underway"); time.sleep(200)
+        if os.environ["RANK"] == "1": read_from_nfs()
+        while not os.path.exists("/opt/ml/go"): time.sleep(0.02)
+        print("[Rank 0] Watchdog caught collective operation timeout: WorkNCCL", file=sys.stderr)
+        print("frame #0: c10d::ProcessGroupNCCL\\n" * 20, file=sys.stderr)
+        os.abort()
+    """
+    job = cluster({"t.py": script}, DIRECT).start()
+    job.wait_for("underway", hosts=["algo-1"])
+    job.path("algo-2", "go").touch()
+    reason = job.fails()
+    assert reason.startswith("algo-2 rank 0: t.py was killed by SIGABRT")
+    assert "rank 1 on algo-1 was in read_from_nfs (t.py:2)\n" in reason
+    assert "Watchdog caught collective operation timeout" in reason

@@ -207,7 +207,7 @@ def test_a_restart_and_a_hang(tmp_path, user):
         "hang_timeout=8",
     )
     run = LocalRun(tmp_path, EXAMPLES / "train_stuck.py", *watched, user=user).wait()
-    places = "3 ranks in barrier (train_stuck.py:15); rank 1 on algo-1 in download_dataset (train_stuck.py:9)"
+    places = "rank 1 on algo-1 in download_dataset (train_stuck.py:9); 3 ranks in barrier (train_stuck.py:15)"
     assert f"The job failed: algo-1: no output for 8 s (hang_timeout): {places}" in run.text
 
 

@@ -41,7 +41,8 @@ def test_the_cause_wins_in_whatever_order_the_reports_come(doubts):
 
 def test_an_echo_with_no_cause_still_ends_the_job():
     coordinator = started()
-    assert coordinator.receive("b", Failed(Failure("b", "echo", doubt=VICTIM)), 10) == []
+    coordinator.receive("b", Failed(Failure("b", "echo", doubt=VICTIM)), 10)
+    assert not coordinator.verdict
     assert coordinator.tick(10 + DOUBT_SECONDS)[0].outcome.cause.summary == "echo"
 
 
@@ -103,8 +104,8 @@ def test_a_suspect_is_the_cause_only_of_a_failure_that_follows_soon():
 def test_with_many_places_the_crowd_and_the_loners_are_named():
     places = [Place(n, max(n, 50), "step", "barrier", f"t.py:{max(n, 50)}", "") for n in range(60)]
     sentence, _ = summarise({"a": places})
-    assert sentence.startswith("51 ranks in barrier (t.py:50); rank 55 on a in step (t.py:55); ")
-    assert sentence.endswith("rank 59 on a in step (t.py:59); others in 4 more places")
+    assert sentence.startswith("rank 51 on a in step (t.py:51); rank 52 on a in step (t.py:52); ")
+    assert sentence.endswith("; 51 ranks in barrier (t.py:50); others in 4 more places")
 
 
 @pytest.mark.parametrize(
@@ -132,3 +133,53 @@ def test_a_doubtful_failure_waits_for_a_host_that_is_cut_off():
         assert coordinator.tick(second) == []
     coordinator.note_unreachable([silent], PARTITION_SECONDS + 1)
     assert coordinator.tick(PARTITION_SECONDS + 1)[0].cause == silent
+
+
+STUCK = Place(1, 1, "read", "", "data.py:4", "")
+WAITING = Place(2, 2, "step", "all_reduce", "t.py:9", "", in_collective=True)
+
+
+def test_a_timeout_waits_for_the_others_stacks_and_names_who_was_not_waiting():
+    coordinator = started()
+    timeout = Failure("a", "gloo: Timed out waiting 5000ms", rank=0, doubt=VICTIM)
+    assert coordinator.receive("a", Failed(timeout), 0) == [Inspect(after_failure=True)]
+    coordinator.receive("a", Stacks((), True), 0)
+    coordinator.receive("b", Stacks((WAITING,), True), 0)
+    assert coordinator.tick(3) == []
+    (verdict,) = coordinator.receive("c", Stacks((STUCK,), True), 3)
+    assert verdict.cause.details == (
+        "At that moment, rank 1 on c was in read (data.py:4); rank 2 on b was in all_reduce (t.py:9)"
+    )
+
+
+@pytest.mark.parametrize("error, wait", [("KeyError: 'timeout_s'", 0), ("ReadTimeoutError", 0.45)])
+def test_an_ordinary_failure_waits_less_than_half_a_second_for_stacks(error, wait):
+    coordinator = started()
+    coordinator.receive("a", Failed(Failure("a", error, "  t.py:3 in f: get(timeout)")), 0)
+    assert bool(coordinator.verdict) == (not wait)
+    coordinator.tick(wait)
+    assert coordinator.verdict.cause.summary == error
+
+
+def test_the_first_progress_of_any_host_ends_the_start_up_for_all():
+    coordinator = started(hang_timeout=9, startup_timeout=100)
+    assert tell_all(coordinator, Quiet(True, has_progressed=False)) == []
+    assert coordinator.receive("b", Quiet(False), 20) == []
+    assert coordinator.receive("b", Quiet(True), 29) == [Inspect()]
+    assert "for 9 s (hang_timeout)" in tell_all(coordinator, Stacks(()), 29)[0].text
+
+
+@pytest.mark.parametrize(
+    "error, restarts",
+    [
+        ("RuntimeError: CUDA error: uncorrectable ECC error encountered", False),
+        ("NCCL WARN: GPU has fallen off the bus", False),
+        ("CUDA error: uncorrectable NVLink error detected during the execution", False),
+        ("torch.OutOfMemoryError: CUDA out of memory", True),
+        ("KeyError: 'xid'", True),
+    ],
+)
+def test_only_a_gpus_hardware_fault_rules_a_restart_out(error, restarts):
+    coordinator = started(max_restarts=1)
+    news = coordinator.receive("b", Failed(Failure("b", error)), 0)
+    assert isinstance(news[-1], m.Restart) == restarts

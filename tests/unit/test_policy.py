@@ -7,6 +7,7 @@ import pytest
 from policy_driver import SCRIPT, Driver, under_an_engine
 from trainlaunch import Failure, Outcome, Plan
 from trainlaunch.cluster import messages as m
+from trainlaunch.diagnosis.stacks import Inspection
 from trainlaunch.host.loop import run_host
 from trainlaunch.host.policy import actions as do
 from trainlaunch.host.policy import events as on
@@ -51,7 +52,7 @@ def test_a_stop_before_a_failed_rank_is_restarted_does_not_count_that_rank():
 def test_the_end_of_the_grace_kills_and_blames_once():
     host = with_ranks(1)
     host.hear(m.Stop(15))
-    assert host.wait(19.5) == []
+    assert host.wait(19.5) == [m.Stacks((), after_failure=True)]
     actions = host.wait(1)
     assert do.Kill(2) in actions
     assert actions[-2:] == [failed("OVERDUE 2"), m.Done(True, 1, 2)]
@@ -117,8 +118,8 @@ def test_the_loop_keeps_the_policys_deadlines_on_the_clock_that_it_is_given():
             self.now += timeout
             raise queue.Empty
 
-        def last_output(self):
-            return 0
+        def tick(self, epoch):
+            return on.Tick()
 
         def perform(self, action, now):
             query, message = getattr(action, "query", None), getattr(action, "message", None)
@@ -132,6 +133,7 @@ def test_the_loop_keeps_the_policys_deadlines_on_the_clock_that_it_is_given():
                 do.Prepare: do.Planned(Plan([SCRIPT]), m.Ready()),
                 do.Spawn: 101,
                 do.Survey: [],
+                do.TakeStacks: Inspection(),
                 do.Explain: Failure("a", "overdue"),
             }
             return [on.Reply(action.id, results.get(type(query)))] if query else []

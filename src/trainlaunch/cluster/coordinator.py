@@ -12,8 +12,8 @@ from typing import Sequence
 
 from trainlaunch.cluster import messages as m
 from trainlaunch.cluster.slots import odd_host
-from trainlaunch.cluster.watchdog import Watchdog
-from trainlaunch.diagnosis.culprit import after_early_exit, after_vanishing
+from trainlaunch.cluster.watchdog import Survivors, Watchdog
+from trainlaunch.diagnosis.culprit import after_early_exit, after_vanishing, is_hardware_fault
 from trainlaunch.model.outcome import CERTAIN, VICTIM, Failure
 from trainlaunch.model.settings import Settings
 
@@ -39,6 +39,7 @@ class _Attempt:
     #: The hosts that are not done.
     busy: set[str]
     watchdog: Watchdog
+    survivors: Survivors
     ready: dict[str, m.Ready] = field(default_factory=dict)
     started: bool = False
     cause: Failure | None = None
@@ -53,6 +54,8 @@ class _Attempt:
     first_left: tuple[str, m.Left, float] | None = None
     ranks_left: set[int | None] = field(default_factory=set)
     may_have_model: bool = False
+    has_hung: bool = False
+    hardware_fault: Failure | None = None
     #: What the hosts have reported after a stop.
     saved: dict[str, int] = field(default_factory=dict)
     ranks: int = 0
@@ -134,8 +137,13 @@ class Coordinator:
     def _restarts(self) -> int:
         return self._restart.number if self._restart else 0
 
+    @property
+    def _may_restart(self) -> bool:
+        return self._restarts < self._settings.max_restarts and not (self._stop or self._lost)
+
     def _new_attempt(self) -> _Attempt:
-        return _Attempt(set(self._hosts), Watchdog(self._hosts, self._settings.hang_timeout))
+        hosts = self._hosts
+        return _Attempt(set(hosts), Watchdog(hosts, self._settings), Survivors(hosts))
 
     def _hear(self, host: str, message: m.ToCoordinator, now: float) -> None:
         attempt = self._attempt
@@ -151,6 +159,14 @@ class Coordinator:
             self._done(host, message)
         elif isinstance(message, m.Failed):
             self._record(message.failure, now)
+            if attempt.started and not (self._stop or self._lost):
+                self._news += attempt.survivors.failed(message.failure, now)
+        elif isinstance(message, m.RuleBroken):
+            self._stop_and_fail(message.failure, "A line matches fail_pattern", now)
+        elif isinstance(message, m.RankDying):
+            self._news += [] if self._stop else attempt.survivors.rank_is_dying(now)
+        elif isinstance(message, m.Stacks) and message.after_failure:
+            attempt.survivors.receive(host, message, now)
         elif isinstance(message, m.Suspected):
             if message.failure.doubt < VICTIM and not self._suspect(now):
                 attempt.suspect, attempt.suspected_at = message.failure, now
@@ -218,6 +234,8 @@ class Coordinator:
         if attempt.cause is None or failure.doubt < attempt.cause.doubt:
             attempt.cause = failure
         attempt.failed_at = min(attempt.failed_at, now)
+        if is_hardware_fault(failure):
+            attempt.hardware_fault = failure
         if not self._stop:
             attempt.deadline = min(attempt.deadline, now + DOUBT_SECONDS)
 
@@ -243,12 +261,22 @@ class Coordinator:
         if isinstance(finding, m.Note):
             self._news.append(finding)
         elif finding and attempt.started and attempt.busy and not (self._stop or attempt.cause):
-            attempt.cause = finding
-            self._news.append(m.Note(f"The job hangs: {finding.summary}"))
-            self._begin_stop(int(signal.SIGTERM), now)
+            attempt.has_hung = True
+            if self._settings.restart_on_hang and self._may_restart:
+                self._record(finding, now)
+            else:
+                self._stop_and_fail(finding, "The job hangs", now)
+
+    def _stop_and_fail(self, failure: Failure, what: str, now: float) -> None:
+        if not self._attempt.cause:
+            self._news.append(m.Note(f"{what}: {failure.summary}"))
+        self._record(failure, now)
+        self._begin_stop(int(signal.SIGTERM), now)
 
     def _is_decided(self, now: float) -> bool:
         attempt, cause = self._attempt, self._likeliest_cause(now)
+        if attempt.survivors.holds_up(cause, now):
+            return False
         # During a stop one rank's failure must not cut another's checkpoint short.
         is_saving = self._stop and attempt.started
         if cause and cause.doubt == CERTAIN and not is_saving:
@@ -272,10 +300,17 @@ class Coordinator:
             host, left, time = attempt.first_left
             if not left.world_size or len(attempt.ranks_left) < left.world_size:
                 cause = after_early_exit(cause, host, left.name, left.rank, now - time)
-        may_restart = self._restarts < self._settings.max_restarts and not (
-            self._stop or self._lost
-        )
-        if cause and cause.phase == "run" and attempt.started and may_restart:
+        if cause and not attempt.has_hung:
+            cause = attempt.survivors.add_to(cause, now, after_stop=bool(self._stop))
+        if cause and self._restart and not (attempt.started or self._stop):
+            before = f"Before that, {self._restart.cause.reason}"
+            cause = cause.replace(details=f"{cause.details}\n{before}".lstrip("\n"))
+        is_mendable = cause and cause.phase == "run" and attempt.started and self._may_restart
+        if is_mendable and attempt.hardware_fault:
+            is_mendable, cause = False, attempt.hardware_fault
+            repair = "SageMaker repairs an instance only once the job has failed"
+            self._news.append(m.Note(f"No restart after a GPU hardware fault: {repair}"))
+        if cause and is_mendable:
             self._restart = m.Restart(self._restarts + 1, cause)
             self._clearing = set(self._hosts)
             self._attempt = self._new_attempt()

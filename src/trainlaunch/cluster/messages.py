@@ -117,9 +117,20 @@ class Cleared(Record):
 
 @dataclass(frozen=True)
 class Quiet(Record):
-    """This host's tasks have printed nothing for ``hang_timeout``, or have now printed again."""
+    """This host's state of progress, whenever that changes."""
 
+    #: Its tasks have shown none for ``hang_timeout``.
     quiet: bool
+    has_progressed: bool = True
+    #: They have shown none at all, and ``startup_timeout`` has passed.
+    is_late: bool = False
+
+
+@dataclass(frozen=True)
+class RuleBroken(Record):
+    """The job must be stopped, and must then fail."""
+
+    failure: Failure
 
 
 @dataclass(frozen=True)
@@ -128,8 +139,15 @@ class StacksRequested(Record):
 
 
 @dataclass(frozen=True)
+class RankDying(Record):
+    """A Python that may be a rank of the script's own launcher is exiting with an error."""
+
+
+@dataclass(frozen=True)
 class Stacks(Record):
     places: Tuple[Place, ...]
+    #: Or as the grace of a stop runs out.
+    after_failure: bool = False
 
 
 ToCoordinator = Union[
@@ -145,7 +163,9 @@ ToCoordinator = Union[
     Retried,
     Cleared,
     Quiet,
+    RuleBroken,
     StacksRequested,
+    RankDying,
     Stacks,
 ]
 
@@ -201,6 +221,10 @@ class LeaderDone(Record):
 @dataclass(frozen=True)
 class Inspect(Record):
     """Asks for every host's stacks."""
+
+    #: Then they are logged only if the reason comes to speak of them.
+    after_failure: bool = False
+    is_urgent: bool = False
 
 
 @dataclass(frozen=True)

@@ -149,7 +149,8 @@ class JobSsh:
         self._write(
             "ssh",
             "#!/bin/sh",
-            f'{ssh} "$@" && exit',
+            # All that a daemon prints there is its own copy of mpirun's map.
+            f'{ssh} "$@" > /dev/null && exit',
             "status=$?",
             f'cd / && {shlex.join(check)} $status "$@"',
             "exit $status",

@@ -28,6 +28,14 @@ _ABOUT_A_CHILD = (
 )
 # These may say the same in the user's own words, if they come at once.
 _VAGUE = r"(AssertionError|Exception|RuntimeError|ValueError)\b|(?![\w.]+(:|$))"
+_TIMEOUT = (
+    r"(?i)timed out|timeout ?(error|exception)|\btimeout\b(?!=)|deadline.?exceeded"
+    r"|failed to pass monitoredBarrier"
+)
+_HARDWARE_FAULT = (
+    r"(?i)uncorrectable (ECC|NVLink)|ECCUncorrectable|(un)?contained (ECC )?error|\bXid\b"
+    r"|fallen off the bus|GPU is lost|GPU requires reset|hardware error|double.bit ECC"
+)
 _AT_ONCE_SECONDS = 3
 # torchrun gives the other ranks 30 s before it reports a failure.
 _LAUNCHER_SECONDS = 40
@@ -39,6 +47,28 @@ def is_echo(text: str) -> bool:
 
 def is_about_a_child(text: str) -> bool:
     return bool(re.match(_ABOUT_A_CHILD, text))
+
+
+def may_be_timeout(failure: Failure) -> bool:
+    """Then the rank that failed may only have been waiting for another."""
+    # NCCL's watchdog aborts the process.
+    is_abort = failure.exit_code == 128 + signal.SIGABRT
+    return failure.phase == "run" and (is_abort or bool(re.search(_TIMEOUT, _said(failure))))
+
+
+def is_collective_timeout(failure: Failure) -> bool:
+    return all(re.search(pattern, _said(failure)) for pattern in (_TIMEOUT, _COLLECTIVES))
+
+
+def is_hardware_fault(failure: Failure) -> bool:
+    said = _said(failure)
+    return bool(re.search(_HARDWARE_FAULT, said) and re.search(r"(?i)cuda|gpu|nccl|nvrm", said))
+
+
+def _said(failure: Failure) -> str:
+    """Without the frames, which quote the script's own code."""
+    lines = [line for line in failure.details.splitlines() if not line.startswith("  ")]
+    return "\n".join([failure.summary, *lines])
 
 
 def likeliest_chain(chain: Sequence[Error], siblings: Sequence[str]) -> Sequence[Error]:

@@ -1,13 +1,17 @@
-"""Where the ranks are, in one sentence that sets the odd ones apart."""
+"""Where the ranks are, in one sentence that begins with the odd ones."""
 
 from __future__ import annotations
 
+import collections
 from dataclasses import dataclass
 from typing import Mapping, Optional, Sequence
 
+from trainlaunch.model.outcome import REASON_LIMIT, Failure
 from trainlaunch.model.record import Record
 
 _GROUPS = 6
+_OPENING = "At that moment, "
+_LONGEST_ADDITION = 350
 
 
 @dataclass(frozen=True)
@@ -22,31 +26,84 @@ class Place(Record):
     callee: str
     location: str
     source: str
+    #: The innermost frame of a library below it, as "function (file:line)".
+    inner: str = ""
+    #: The same for a busy worker of the data loader that it is waiting for.
+    worker: str = ""
+    #: It is waiting for the other ranks, and so is not what holds them up.
+    in_collective: bool = False
+
+
+_Group = Sequence["tuple[str, Place]"]
 
 
 def summarise(places: Mapping[str, Sequence[Place]]) -> tuple[str, str]:
     """Takes each host's places. Gives the sentence, and each group's members and line of code."""
+    groups, details = _groups(places), []
+    for group in _most_telling(groups):
+        place, names = group[0][1], [_name(*member) for member in group]
+        listed = ", ".join(names[:4]) + (", ..." if len(names) > 4 else "")
+        details.append(f"  {listed}: {place.source or place.location}")
+    return _sentence(groups) or "no Python process gave its stack", "\n".join(details)
+
+
+def with_places(failure: Failure, places: Mapping[str, Sequence[Place]]) -> Failure:
+    """Adds where the other ranks were when it happened."""
+    groups = _groups(places, failure.details)
+    if not groups or has_places(failure):
+        return failure
+    addition = (_OPENING + _sentence(groups, in_the_past=True))[:_LONGEST_ADDITION]
+    lines = failure.details.splitlines()
+    # The outer frames give way, but for the first, which may be the user's only one.
+    room = REASON_LIMIT - len(failure.replace(details=addition).reason)
+    frames = [line for line in lines if line.startswith("  ")][1:]
+    while frames and sum(len(line) + 1 for line in lines) > room:
+        lines.remove(frames.pop(0))
+    return failure.replace(details="\n".join([addition, *lines]))
+
+
+def has_places(failure: Failure) -> bool:
+    return _OPENING in failure.details
+
+
+def _groups(places: Mapping[str, Sequence[Place]], victims_frames: str = "") -> list[_Group]:
     groups: dict[int, list[tuple[str, Place]]] = {}
     for host, own in places.items():
         for place in own:
             groups.setdefault(place.digest, []).append((host, place))
-    ordered = sorted(groups.values(), key=len, reverse=True)
-    if len(ordered) > _GROUPS:
-        # The crowd and the loners tell the most.
-        ordered[1 : 1 - _GROUPS] = []
-    clauses, details = [], []
-    for group in ordered:
-        place, names = group[0][1], [_name(*member) for member in group]
-        who = f"{len(group)} {'processes' if place.rank is None else 'ranks'}"
+
+    def innocence(group: _Group) -> tuple[bool, bool, int]:
+        place = group[0][1]
+        return place.in_collective, f"{place.location} " in victims_frames, len(group)
+
+    return sorted(groups.values(), key=innocence)
+
+
+def _most_telling(groups: Sequence[_Group]) -> Sequence[_Group]:
+    """The loners and the crowd."""
+    return groups if len(groups) <= _GROUPS else [*groups[: _GROUPS - 1], groups[-1]]
+
+
+def _sentence(groups: Sequence[_Group], *, in_the_past: bool = False) -> str:
+    groups_at = collections.Counter(group[0][1].location for group in groups)
+    clauses = []
+    for group in _most_telling(groups):
+        host, place = group[0]
+        is_crowd = len(group) > 1
+        kind = "processes" if place.rank is None else "ranks"
+        who = f"{len(group)} {kind}" if is_crowd else _name(host, place)
+        if in_the_past:
+            who += " were" if is_crowd else " was"
         # A crowd is waiting in some call. A loner is best found by its own function.
-        by_callee = place.callee and (len(group) > 1 or place.function == "<module>")
-        where = place.callee if by_callee else place.function
-        clauses.append(f"{who if len(group) > 1 else names[0]} in {where} ({place.location})")
-        listed = ", ".join(names[:4]) + (", ..." if len(names) > 4 else "")
-        details.append(f"  {listed}: {place.source or place.location}")
+        by_callee = is_crowd or place.in_collective or place.function == "<module>"
+        where = f"{(by_callee and place.callee) or place.function} ({place.location})"
+        if place.inner and groups_at[place.location] > 1:
+            where = f"{place.inner}, below {where}"
+        worker = f", and its data loader's worker in {place.worker}" if place.worker else ""
+        clauses.append(f"{who} in {where}{worker}")
     if len(groups) > _GROUPS:
         clauses.append(f"others in {len(groups) - _GROUPS} more places")
-    return "; ".join(clauses) or "no Python process gave its stack", "\n".join(details)
+    return "; ".join(clauses)
 
 
 def _name(host: str, place: Place) -> str:

@@ -29,6 +29,8 @@ _NOTICE = r"(?s)-{70,}\n(.+?)\n-{70,}\n"
 _PROGRESS_BAR = (
     r"^.*(\d+%\|.*\|.*?\]|\[\d+:\d+[<,].*?(it/s|s/it|B/s).*?\]|\[[=>.]{10,}\].*|[━█]{5,}.*)"
 )
+# C++ prints a long stack between these and its abort.
+_LAST_WORDS = r"^ *what\(\): |Watchdog caught |Check failed: "
 _CRASHES = (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
 
 
@@ -52,6 +54,8 @@ class Evidence(Record):
     #: What the script wrote to the failure file.
     own_reason: str = ""
     out_of_memory: bool = False
+    #: What the samples say of its memory and of the disks.
+    resources: Sequence[str] = ()
     stop_signal: int | None = None
     #: False for a step, an engine or a service, whose name then comes first.
     is_script: bool = True
@@ -89,7 +93,8 @@ def explain(
         summary, details = mask(evidence.own_reason).strip(), [*details, _cut(summary, _LINE_LIMIT)]
     summary = _cut(summary, REASON_LIMIT if evidence.own_reason else _SUMMARY_LIMIT)
     hint = hint_for("\n".join([telling, *cause.essentials]), situation or Situation())
-    head = [*(_cut(line, 200) for line in cause.essentials), *([f"Hint: {hint}"] if hint else [])]
+    head = [_cut(line, 200) for line in (*cause.essentials, *evidence.resources)]
+    head += [f"Hint: {hint}"] if hint else []
     rank = evidence.rank if cause.rank is None else cause.rank
     room = REASON_LIMIT - len("\n".join([f"{host} rank {rank}: {summary}", *head]))
     body = "\n".join(head + _last_that_fit(details, cause.pinned, room))
@@ -167,7 +172,8 @@ def _crash(ending: str, evidence: Evidence, lines: list[str], mask: Mask) -> _Ca
         return _Cause(ending, details=lines)
     place = (_users_frames(frames) or frames)[-1]
     # A library that aborts says why just before.
-    said = list(itertools.takewhile(lambda line: "Fatal Python error" not in line, lines))[-3:]
+    before = list(itertools.takewhile(lambda line: "Fatal Python error" not in line, lines))
+    said = [line.strip() for line in before if re.search(_LAST_WORDS, line)][-1:] or before[-3:]
     return _Cause(
         f"{ending} in {place.function} ({os.path.basename(place.path)}:{place.line})",
         details=[*_frame_lines(frames, evidence, mask), *(said if "ABRT" in ending else [])],

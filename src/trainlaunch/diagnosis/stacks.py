@@ -1,9 +1,8 @@
-"""Turns the stacks of this host's Pythons into log entries, and into each rank's place."""
+"""Turns the stacks of this host's Pythons into groups of equal ones, and into each rank's place."""
 
 from __future__ import annotations
 
 import linecache
-import logging
 import os
 import re
 import zlib
@@ -12,8 +11,12 @@ from typing import Callable, Sequence
 
 from trainlaunch.diagnosis.places import Place
 from trainlaunch.diagnosis.tracebacks import Frame, is_users
+from trainlaunch.model.events import StackGroup
 
-log = logging.getLogger("trainlaunch")
+_COLLECTIVE = (
+    r"(?i)all_?(reduce|gather|to_?all)|reduce_scatter|barrier|broadcast|bcast|synchronize"
+    r"|run_backward|^backward$|init_process_group|^i?recv$|_sync_(params|buffers|module)"
+)
 
 
 @dataclass(frozen=True)
@@ -24,41 +27,71 @@ class Stack:
     directory: str
     #: The main thread is last.
     threads: Sequence[Sequence[Frame]]
+    #: For a data loader's or a pool's worker: the Python that it works for.
+    owner: int | None = None
 
 
-def log_stacks(stacks: Sequence[Stack]) -> None:
+@dataclass(frozen=True)
+class Inspection:
+    groups: tuple[StackGroup, ...] = ()
+    places: tuple[Place, ...] = ()
+
+
+def inspection_of(stacks: Sequence[Stack], mask: Callable[[str], str]) -> Inspection:
+    pids = {stack.pid for stack in stacks}
+    mains = [stack for stack in stacks if stack.owner not in pids]
+    workers = {
+        main.pid: [_work(s) for s in stacks if s.owner == main.pid and _work(s)] for main in mains
+    }
     alike: dict[str, list[str]] = {}
-    for stack in stacks:
+    for stack in mains:
+        threads = (_listing(frames) for frames in reversed(stack.threads) if frames)
+        text = "\n  Another thread:\n".join(threads)
+        for work in dict.fromkeys(map(_listing, workers[stack.pid])):
+            text += f"\n  A worker process of it:\n{work}"
         name = f"process {stack.pid}" if stack.rank is None else f"rank {stack.rank}"
-        threads = (
-            "\n".join(f"    {f.path}:{f.line} in {f.function}" for f in frames)
-            for frames in reversed(stack.threads)
-            if frames
-        )
-        alike.setdefault("\n  Another thread:\n".join(threads), []).append(name)
-    for text, names in alike.items():
-        log.warning("Stack of %s, innermost call last:\n%s", ", ".join(names), text)
-
-
-def places_of(stacks: Sequence[Stack], mask: Callable[[str], str]) -> list[Place]:
-    """Leaves out launchers and helpers. A rank's helpers have its number, but start after it."""
-    own = [stack for stack in stacks if any(is_users(frame.path) for frame in stack.threads[-1])]
-    places = [_locate(stack, mask) for stack in own or stacks]
+        alike.setdefault(mask(text), []).append(name)
+    groups = [StackGroup(tuple(names), text) for text, names in alike.items()]
+    # Launchers and helpers get no place. A rank's helpers have its number, but start after it.
+    own = [stack for stack in mains if any(is_users(frame.path) for frame in stack.threads[-1])]
+    places = [_locate(stack, workers[stack.pid], mask) for stack in own or mains]
     ranks = {place.rank: place for place in reversed(places) if place.rank is not None}
-    return [ranks[rank] for rank in sorted(ranks)] or places
+    return Inspection(
+        tuple(sorted(groups, key=lambda group: len(group.members))),
+        tuple([ranks[rank] for rank in sorted(ranks)] or places),
+    )
 
 
-def _locate(stack: Stack, mask: Callable[[str], str]) -> Place:
+def _listing(frames: Sequence[Frame]) -> str:
+    return "\n".join(f"    {frame.path}:{frame.line} in {frame.function}" for frame in frames)
+
+
+def _work(worker: Stack) -> Sequence[Frame]:
+    """Its frames without those that it has from its parent. None if it is waiting for work."""
+    frames = worker.threads[-1]
+    starts = [index for index, frame in enumerate(frames) if frame.function == "_bootstrap"]
+    frames = frames[starts[-1] + 2 :] if starts else frames
+    is_idle = len(frames) > 1 and frames[1].path.endswith("/multiprocessing/queues.py")
+    return [] if is_idle else frames
+
+
+def _locate(stack: Stack, work: Sequence[Sequence[Frame]], mask: Callable[[str], str]) -> Place:
     frames = stack.threads[-1]
-    own = [frame for frame in frames if is_users(frame.path)]
-    frame = (own or frames)[-1]
+    frame = _innermost_own(frames)
     source = linecache.getline(os.path.join(stack.directory, frame.path), frame.line).strip()
     called = re.findall(r"(\w+)\(", source)
+    below = frames[frames.index(frame) + 1 :]
     # A call into C has no frame, and a decorator's frame has the wrong name.
-    inner = [f.function for f in frames[frames.index(frame) + 1 :]]
+    inner = [f.function for f in below]
     callee = next((name for name in called if name in inner), [*inner, *called, ""][0])
+    in_library = [f for f in below if "-packages/" in f.path]
     # A library that polls is on another line each time, and each local host has its own folder.
-    outline = [(os.path.basename(f.path), f.line, f.function) for f in own or frames]
+    outline = [
+        (os.path.basename(f.path), f.function, f.line if is_users(f.path) else 0)
+        for f in frames
+        if is_users(f.path) or "-packages/" in f.path
+    ]
+    is_loading = any(f.function in ("_get_data", "get", "wait") for f in below)
     return Place(
         stack.rank,
         zlib.crc32(ascii(outline).encode()),
@@ -66,6 +99,9 @@ def _locate(stack: Stack, mask: Callable[[str], str]) -> Place:
         callee[:40],
         f"{os.path.basename(frame.path)[:40]}:{frame.line}",
         mask(source)[:80],
+        inner=_place(in_library)[:80] if in_library else "",
+        worker=_place(work[0])[:80] if work and is_loading else "",
+        in_collective=any(re.search(_COLLECTIVE, name) for name in inner or called),
     )
 
 
@@ -89,6 +125,10 @@ def why_not_exited(stack: Stack | None) -> str:
     )
 
 
+def _innermost_own(frames: Sequence[Frame]) -> Frame:
+    return ([frame for frame in frames if is_users(frame.path)] or frames)[-1]
+
+
 def _place(frames: Sequence[Frame]) -> str:
-    frame = ([frame for frame in frames if is_users(frame.path)] or frames)[-1]
+    frame = _innermost_own(frames)
     return f"{frame.function} ({os.path.basename(frame.path)}:{frame.line})"

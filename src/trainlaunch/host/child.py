@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import os
 import signal
 import subprocess
+import sys
 import threading
 from typing import Callable, Mapping, Sequence
 
@@ -15,10 +15,8 @@ from trainlaunch.model.arguments import unpassable
 from trainlaunch.model.errors import LaunchError
 from trainlaunch.model.plan import Command
 from trainlaunch.system.memory import oom_kills
-from trainlaunch.system.relay import STDERR, STDOUT, Relay
+from trainlaunch.system.relay import Relay
 from trainlaunch.system.spawning import spawn
-
-log = logging.getLogger("trainlaunch")
 
 
 class ChildProcess:
@@ -29,13 +27,16 @@ class ChildProcess:
         variables: Mapping[str, str],
         *,
         on_exit: Callable[[int], None],
-        on_ready: Callable[[], None],
+        relay: Callable[[int, str], Relay],
         descriptors: Sequence[int] = (),
         cpus: Sequence[int] = (),
     ) -> None:
+        """``relay`` takes a pipe, and the name of its stream."""
         self.command, self.role, self.phase = command, order.role, order.phase
         self.oom_kills_before = oom_kills()
         self.status_lost = False
+        #: Once it has exited: the most bytes that it, or a process that it waited for, has held.
+        self.peak_memory = 0
         (stdout, stdout_end), (stderr, stderr_end) = os.pipe(), os.pipe()
         try:
             self._process, self.group = spawn(
@@ -57,12 +58,7 @@ class ChildProcess:
             os.close(stdout_end)
             os.close(stderr_end)
         self.pid = self._process.pid
-        shown = not command.quiet or log.isEnabledFor(logging.DEBUG)
-        tag = order.tag
-        out_tag, err_tag = (tag and tag.replace("{stream}", s) for s in ("stdout", "stderr"))
-        awaited = (command.ready_text.encode(), on_ready) if command.ready_text else None
-        self.stdout = Relay(stdout, STDOUT if shown else None, out_tag, awaited)
-        self.stderr = Relay(stderr, STDERR if shown else None, err_tag, awaited)
+        self.stdout, self.stderr = relay(stdout, "stdout"), relay(stderr, "stderr")
         name = f"wait-{self.pid}"
         threading.Thread(target=lambda: on_exit(self._wait()), name=name, daemon=True).start()
 
@@ -92,14 +88,16 @@ class ChildProcess:
             pass
 
     def _wait(self) -> int:
-        if not hasattr(os, "waitid"):
-            return self._process.wait()
         try:
             # Popen.wait() would say 0 for a status that someone else has taken.
-            os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
+            _, status, usage = os.wait4(self.pid, 0)
         except ChildProcessError:
-            self.status_lost = True
-        return self._process.wait() or int(self.status_lost)
+            self.status_lost, code = True, 1
+        else:
+            self.peak_memory = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+            code = -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+        self._process.returncode = code
+        return code
 
 
 def _cannot_start(command: Command, env: Mapping[str, str], error: Exception) -> LaunchError:

@@ -6,17 +6,24 @@ import logging
 import os
 import signal
 import time
+from functools import partial
 from pathlib import Path
 from typing import Callable, Iterable
 
+from trainlaunch.diagnosis.culprit import killed_rank
 from trainlaunch.diagnosis.hints import Situation
 from trainlaunch.diagnosis.reasons import Evidence, explain, swallowed_crash
-from trainlaunch.diagnosis.statuses import exit_code
+from trainlaunch.diagnosis.resources import disk_line, memory_line
+from trainlaunch.diagnosis.statuses import exit_code, in_words
 from trainlaunch.host.child import ChildProcess
 from trainlaunch.host.control_socket import ControlSocket
-from trainlaunch.host.policy.actions import Explain, Fault, LogSwallowed, Role, Spawn
-from trainlaunch.host.policy.events import Exited, ServiceReady
+from trainlaunch.host.output import Output
+from trainlaunch.host.policy.actions import CleanUp, Explain, Fault, LogSwallowed, Role, Spawn
+from trainlaunch.host.policy.attempt import SCRIPT_ROLES
+from trainlaunch.host.policy.events import Exited, LineMatched, ServiceReady
 from trainlaunch.host.ranks import rank_command
+from trainlaunch.host.rules import Rules
+from trainlaunch.host.sampler import Sampler, task_name
 from trainlaunch.host.survey import Surveyor
 from trainlaunch.host.variables import Variables
 from trainlaunch.model import outcome
@@ -25,10 +32,12 @@ from trainlaunch.model.errors import LaunchError
 from trainlaunch.model.outcome import Failure
 from trainlaunch.model.plan import Plan
 from trainlaunch.system import processes
-from trainlaunch.system.memory import oom_kills
+from trainlaunch.system.memory import memory_limit, oom_kills
 from trainlaunch.system.relay import Relay, finish_relays
 
 log = logging.getLogger("trainlaunch")
+
+_CATCH_UP_SECONDS = 3
 
 
 class Children:
@@ -38,6 +47,7 @@ class Children:
         variables: Variables,
         mask: Callable[[str], str],
         post: Callable[[object], None],
+        sampler: Sampler,
     ) -> None:
         self.plan = Plan()
         self.variables = variables
@@ -45,6 +55,10 @@ class Children:
         self.control = ControlSocket(variables.address, post)
         self.surveyor = Surveyor(env.current_host, variables.address, self.processes, self.control)
         self._env, self._mask, self._post = env, mask, post
+        self._sampler = sampler
+        self._output = Output(env)
+        self._rules: Rules | None = None
+        self._ruled: list[Callable[[bytes], None]] = []
 
     def spawn(self, order: Spawn) -> int:
         command, descriptors, cpus = order.command, [], []
@@ -61,6 +75,11 @@ class Children:
             self.control.catch_up()
             self._post(Exited(order.child, status))
 
+        settings = self._env.settings
+        if order.role in SCRIPT_ROLES or command.hosts_ranks:
+            self._sampler.start()
+            if not self._rules and (settings.progress_pattern or settings.fail_pattern):
+                self._rules = Rules(settings, self._env.variables, self._line_matched)
         is_watched = order.role not in (Role.STEP, Role.ENGINE)
         try:
             child = self.processes[order.child] = ChildProcess(
@@ -68,7 +87,7 @@ class Children:
                 command,
                 self.variables.for_command(command, order.child, watched=is_watched),
                 on_exit=on_exit,
-                on_ready=lambda: self._post(ServiceReady(order.child)),
+                relay=partial(self._relay, order),
                 descriptors=descriptors,
                 cpus=cpus,
             )
@@ -80,6 +99,25 @@ class Children:
     def script_relays(self) -> list[Relay]:
         return _relays(child for child in list(self.processes.values()) if child.is_script)
 
+    def tasks(self) -> dict[int, str]:
+        return {
+            child.pid: task_name(child.command.name, child.command.rank)
+            for child in list(self.processes.values())
+            if child.is_running and (child.is_script or child.command.hosts_ranks)
+        }
+
+    @property
+    def last_progress(self) -> float:
+        return self._rules.last_progress if self._rules else 0
+
+    def catch_up(self) -> None:
+        for relay in self.script_relays():
+            relay.catch_up()
+        for feed in self._ruled:
+            feed(b"")
+        if self._rules:
+            self._rules.catch_up(_CATCH_UP_SECONDS)
+
     def explain(self, query: Explain, now: float) -> Failure:
         env, child = self._env, self.processes[query.child]
         if query.fault is Fault.RANK_RAISED:
@@ -88,6 +126,7 @@ class Children:
         else:
             evidence = self._evidence(child, query)
         evidence = evidence.replace(directory=child.command.cwd or "", now=now)
+        evidence = evidence.replace(resources=self._resources(child, evidence))
         return explain(env.current_host, evidence, self._mask, self._situation())
 
     def warn_of_swallowed(self, action: LogSwallowed) -> None:
@@ -101,7 +140,7 @@ class Children:
                 "The script exited 0, but a Python %s had failed: %s", below, self._mask(quoted)
             )
 
-    def clean_up(self, *, patient: bool, adopter: int | None) -> None:
+    def clean_up(self, query: CleanUp, adopter: int | None) -> None:
         """``adopter`` is the init process that orphans go to, if there is one."""
         # A filter that a shell script has left behind, such as tee, has a moment to finish.
         deadline = time.monotonic() + 0.2
@@ -109,11 +148,37 @@ class Children:
             relay.ended.wait(deadline - time.monotonic())
         for child in self.processes.values():
             child.kill()
+        if self._rules:
+            self._rules.close()
         processes.sweep(self.variables.address, adopter)
         self.control.close()
         self.variables.close()
-        if lost := finish_relays(_relays(self.processes.values()), patient=patient):
+        if lost := finish_relays(_relays(self.processes.values()), patient=query.patient):
             log.warning("Nobody is reading the log. Up to %d bytes of output are lost", lost)
+        self._output.log_last_lines(query.failed_ranks)
+
+    def _relay(self, order: Spawn, pipe: int, stream: str) -> Relay:
+        outlet, ready_text = self._output.outlet(order, stream), order.command.ready_text
+        if self._rules and order.role in SCRIPT_ROLES:
+            self._ruled.append(partial(self._rules.feed, len(self._ruled), order.command.rank))
+            return Relay(pipe, outlet, observe=self._ruled[-1])
+        on_ready = partial(self._post, ServiceReady(order.child))
+        return Relay(pipe, outlet, (ready_text.encode(), on_ready) if ready_text else None)
+
+    def _line_matched(self, line: str, rank: int | None) -> None:
+        summary = f"this line matches fail_pattern: {self._mask(line).strip()[:800]}"
+        self._post(LineMatched(Failure(self._env.current_host, summary, rank=rank, phase="rule")))
+
+    def _resources(self, child: ChildProcess, evidence: Evidence) -> list[str]:
+        samples, lines = self._sampler.samples, []
+        said = "\n".join([evidence.stderr[-2000:], *(raised.text for raised in evidence.raised)])
+        killed = list(filter(None, map(killed_rank, evidence.raised)))
+        rank, status = killed[-1] if killed else (evidence.rank, evidence.status)
+        if exit_code(status) == 128 + signal.SIGKILL and not evidence.verdict:
+            task = task_name(child.command.name, child.command.rank if rank is None else rank)
+            lines.append(memory_line(samples, task, child.peak_memory, memory_limit()))
+        lines.append(disk_line(samples, self._sampler.disks(), f"{said} {in_words(status)}"))
+        return list(filter(None, lines))
 
     def _situation(self) -> Situation:
         env = self._env

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 import threading
@@ -11,15 +12,16 @@ from typing import Any, Callable, Protocol, Sequence
 from trainlaunch.cluster.link import Link
 from trainlaunch.cluster.messages import Member
 from trainlaunch.diagnosis import stacks
-from trainlaunch.diagnosis.places import Place
 from trainlaunch.host.children import Children
 from trainlaunch.host.policy import actions as do
-from trainlaunch.host.policy.events import Errored, Reply
+from trainlaunch.host.policy.events import Errored, Reply, Tick
+from trainlaunch.host.sampler import Sampler
 from trainlaunch.host.variables import Variables
 from trainlaunch.model.environment import Environment
 from trainlaunch.model.errors import LaunchError
 from trainlaunch.model.events import Event
 from trainlaunch.model.outcome import Failure
+from trainlaunch.standalone import ROOT_VARIABLE, control
 from trainlaunch.system import processes
 
 log = logging.getLogger("trainlaunch")
@@ -60,10 +62,12 @@ class Executor:
         self._mask, self._init = mask, init
         self._preparation: Preparation | None = None
         self._current: Children | None = None
+        self.sampler = Sampler(env, self._tasks)
         self._now = 0.0
         self._is_stopping = False
         self._actions: dict[type, Callable[[Any], object]] = {
             do.Send: lambda action: link.send(action.message),
+            do.TellOuterJob: self._tell_outer_job,
             do.Signal: self._signal,
             do.Terminate: lambda action: self._tell_child(action.child, lambda c: c.signal(15)),
             do.Kill: lambda action: self._tell_child(action.child, lambda c: c.kill()),
@@ -89,7 +93,8 @@ class Executor:
             do.Survey: lambda query: self._children.surveyor.survey(query.pythons, query.signal),
             do.TakeStacks: self._take_stacks,
             do.AwaitExit: lambda query: processes.wait_until_gone(self._known(query.pids)),
-            do.CleanUp: lambda query: self.clean_up(patient=query.patient),
+            do.CatchUp: lambda _: self._children.catch_up(),
+            do.CleanUp: self.clean_up,
         }
 
     def perform(self, action: do.Action, now: float) -> list[object]:
@@ -105,25 +110,36 @@ class Executor:
             if isinstance(query, do.Prepare) and not self._preparation:
                 self._preparation = self._prepare(query.attempt)
                 variables = self._preparation.variables
-                self._current = Children(self._env, variables, self._mask, self._post)
+                self._current = Children(self._env, variables, self._mask, self._post, self.sampler)
             _in_thread(type(query).__name__, lambda: self._reply_later(action))
             return []
         except Exception as error:
             return [Errored(self._failure(error))]
 
-    def last_output(self) -> float:
-        """On the clock of ``time.monotonic``."""
-        relays = self._current.script_relays() if self._current else []
+    def tick(self, epoch: float) -> Tick:
+        """``epoch`` is added to times on the clock of ``time.monotonic``."""
+        children = self._current
+        if not children:
+            return Tick()
+        relays = children.script_relays()
         for relay in relays if self._is_stopping else ():
             # A log that nobody reads must not keep the script from saving.
             relay.make_room()
-        return max((relay.last_output for relay in relays), default=0)
+        return Tick(
+            epoch + max((relay.last_output for relay in relays), default=0),
+            epoch + children.last_progress,
+            any(relay.is_blocked for relay in relays),
+        )
 
-    def clean_up(self, *, patient: bool) -> None:
+    def close(self) -> None:
+        self.sampler.close()
+        self.clean_up(do.CleanUp(patient=False))
+
+    def clean_up(self, query: do.CleanUp) -> None:
         children, preparation = self._current, self._preparation
         try:
             if children:
-                children.clean_up(patient=patient, adopter=self._init)
+                children.clean_up(query, self._init)
         except Exception as error:
             log.warning("Cleaning up failed: %s", self._failure(error).summary)
         finally:
@@ -166,6 +182,10 @@ class Executor:
         if self._current and child in self._current.processes:
             tell(self._current.processes[child])
 
+    def _tell_outer_job(self, action: do.TellOuterJob) -> None:
+        with contextlib.suppress(OSError):
+            control.tell(self._env.variables[ROOT_VARIABLE], action.message)
+
     def _known(self, pids: frozenset[int]) -> list[Any]:
         return [self._children.surveyor.known[pid] for pid in pids]
 
@@ -173,10 +193,16 @@ class Executor:
         self._is_stopping = True
         processes.send_signal(self._known(action.pids), action.signal)
 
-    def _take_stacks(self, query: do.TakeStacks) -> list[Place]:
-        found = self._current.surveyor.stacks(query.pythons) if self._current else []
-        stacks.log_stacks(found)
-        return stacks.places_of(found, self._mask)
+    def _tasks(self) -> dict[int, str]:
+        children = self._current
+        return children.tasks() if children else {}
+
+    def _take_stacks(self, query: do.TakeStacks) -> stacks.Inspection:
+        children = self._current
+        found = (
+            children.surveyor.stacks(query.pythons, is_urgent=query.is_urgent) if children else []
+        )
+        return stacks.inspection_of(found, self._mask)
 
     def _log_wait(self, action: do.LogWait) -> None:
         preparing = self._preparation.waiting_for() if self._preparation else ""

@@ -20,7 +20,7 @@ _TICK_SECONDS = 0.5
 class Performer(Protocol):
     def perform(self, action: Action, now: float) -> list[object]: ...
 
-    def last_output(self) -> float: ...
+    def tick(self, epoch: float) -> Tick: ...
 
 
 class Events(Protocol):
@@ -47,4 +47,4 @@ def run_host(
         with contextlib.suppress(queue.Empty):
             due.append(events.get(timeout=max(0, patience)))
         # First, so that no event is judged on stale news of the output.
-        due.appendleft(Tick(epoch + executor.last_output()))
+        due.appendleft(executor.tick(epoch))

@@ -23,7 +23,7 @@ from trainlaunch.standalone.control import PythonState
 
 # A stop must not wait long for a Python that is busy in C. /proc then tells enough.
 _STATE_SECONDS = 0.5
-_STACK_SECONDS = 2
+_STACK_SECONDS, _URGENT_SECONDS = 2, 0.2
 
 
 class Surveyor:
@@ -78,9 +78,10 @@ class Surveyor:
         self.known.update({pid: everyone[pid] for pid in owners if pid in everyone})
         return {pid: child for pid, child in owners.items() if pid in everyone}
 
-    def stacks(self, pythons: Sequence[Watched]) -> list[Stack]:
+    def stacks(self, pythons: Sequence[Watched], *, is_urgent: bool = False) -> list[Stack]:
         pythons = [python for python in pythons if not python.is_exiting]
-        self._control.describe((python.connection for python in pythons), _STACK_SECONDS)
+        seconds = _URGENT_SECONDS if is_urgent else _STACK_SECONDS
+        self._control.describe((python.connection for python in pythons), seconds)
         callers = {
             python.connection: self._control.callers.get(python.connection) for python in pythons
         }
@@ -88,13 +89,17 @@ class Surveyor:
         # A list, so that every one of them is asked.
         if any([_dump_by_signal(python) for python in silent]):  # noqa: C419
             time.sleep(0.2)
-        found = []
+        found, pids = [], {python.started.pid for python in pythons}
         for python in pythons:
             caller, started = callers[python.connection], python.started
             state = caller and (caller.state or PythonState(caller.dump, started.rank))
             threads = parse_stacks(state.stacks) if state else []
             if state and threads and threads[-1]:
-                found.append(Stack(started.pid, state.rank, started.directory, threads))
+                is_worker = state.is_worker or any(
+                    frame.function == "_worker_loop" for frame in threads[-1]
+                )
+                owner = _owner(started.pid, pids) if is_worker else None
+                found.append(Stack(started.pid, state.rank, started.directory, threads, owner))
         return found
 
     def _describe(
@@ -132,6 +137,14 @@ class Surveyor:
             waits_for_child=_waits_for_child(process.pid, main_thread),
             stacks=state.stacks,
         )
+
+
+def _owner(worker: int, pythons: set[int]) -> int | None:
+    with contextlib.suppress(psutil.Error):
+        for parent in psutil.Process(worker).parents():
+            if parent.pid in pythons and "multiprocessing.forkserver" not in str(parent.cmdline()):
+                return parent.pid
+    return None
 
 
 def _dump_by_signal(python: Watched) -> bool:

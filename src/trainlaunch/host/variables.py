@@ -17,6 +17,8 @@ log = logging.getLogger("trainlaunch")
 
 # For what engines and shells add on the way, and what the script passes to its own children.
 _MARGIN = 256 * 1024
+# Where PyTorch dumps its last collectives after a timeout, in new and in old versions.
+_FLIGHT_RECORDER = ("TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE")
 
 
 class Variables:
@@ -33,12 +35,19 @@ class Variables:
         if standalone.ROOT_VARIABLE not in env.variables:
             self.inherited[standalone.ROOT_VARIABLE] = self.address
             self.inherited["SM_RESTART_COUNT"] = str(restarts)
+        if env.settings.rank_tags or env.settings.log_ranks:
+            self.inherited[standalone.TAG_VARIABLE] = "-"
+        if not any(name in env.variables for name in _FLIGHT_RECORDER):
+            prefix = os.path.join(env.output_data_dir, "flight_recorder_rank_")
+            self.inherited.update(dict.fromkeys(_FLIGHT_RECORDER, prefix))
         self._host = env.current_host
         self._overflow = _Overflow()
 
     def for_command(self, command: Command, child: int, *, watched: bool) -> dict[str, str]:
         variables = _unwatched({**self.inherited, **command.env})
         variables[standalone.CHILD_VARIABLE] = f"{child}@{self._host}"
+        if standalone.TAG_VARIABLE in variables and command.rank is not None:
+            variables[standalone.TAG_VARIABLE] = str(command.rank)
         return self._overflow.fit(_watched(variables) if watched else variables, command.argv)
 
     def for_login(self, plan: Plan) -> dict[str, str]:

@@ -5,26 +5,33 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
-import resource
-import sys
 import time
 from functools import partial
-from typing import Sequence
+from pathlib import Path
 
-from trainlaunch import __version__, platforms
+from trainlaunch import platforms
+from trainlaunch.diagnosis import report
 from trainlaunch.diagnosis.masking import Masker
 from trainlaunch.diagnosis.statuses import signal_name
+from trainlaunch.host.output import own_folder
 from trainlaunch.job import training_module
 from trainlaunch.job.job import Job, masker
+from trainlaunch.job.narration import (
+    closing_line,
+    distribution_name,
+    opening_lines,
+    unused_settings,
+)
 from trainlaunch.job.preparation import Parts
 from trainlaunch.model.environment import Environment
 from trainlaunch.model.errors import LaunchError
-from trainlaunch.model.events import Event, seconds_by_activity
+from trainlaunch.model.events import Event
 from trainlaunch.model.outcome import Failure, Outcome
 from trainlaunch.model.platform import Results
 from trainlaunch.runners.base import Runner
 from trainlaunch.system import installation, signals
 from trainlaunch.system.logs import BackgroundLog
+from trainlaunch.system.memory import memory_limit
 from trainlaunch.system.spawning import raise_file_limit
 
 log = logging.getLogger("trainlaunch")
@@ -37,16 +44,22 @@ def run_and_report(runner: Runner | None = None, *, init: int | None = None) -> 
     platform = platforms.detect(os.environ)
     host, results = platform.host_name(os.environ), platform.results(os.environ)
     timeline: list[Event] = []
+    job: Job | None = None
     with contextlib.ExitStack() as afterwards:
         afterwards.callback(writer.finish)
-        afterwards.callback(lambda: log.info("%s", _closing_line(timeline)))
+        afterwards.callback(
+            lambda: log.info("%s", closing_line(timeline, job.samples if job else ()))
+        )
         try:
             raise_file_limit()
             env = Environment.load()
             writer.mask = masker(env)
             # To `logging`, 0 would mean the root logger's level.
             log.setLevel(max(1, env.log_level))
-            log.info("Version %s on %s, one of %d", __version__, host, len(env.hosts))
+            for line in opening_lines(env, runner):
+                log.info("%s", line)
+            for line in unused_settings(env):
+                log.warning("%s", line)
             if problem := installation.problem():
                 log.warning("%s", problem)
             job = job_for(
@@ -66,6 +79,9 @@ def run_and_report(runner: Runner | None = None, *, init: int | None = None) -> 
             results.write_failure(outcome.cause, host, writer.mask)
         else:
             log.info("The job succeeded%s", " after a stop" if outcome.stopped else "")
+        if job and job.env.settings.report:
+            outcome = outcome.replace(events=tuple(timeline))
+            _write_report(job, outcome, distribution_name(job.env, runner))
     return outcome.exit_code
 
 
@@ -103,15 +119,24 @@ def _set_up(env: Environment, results: Results, afterwards: contextlib.ExitStack
             afterwards.callback(lambda: finish(succeeded=results.succeeded))
 
 
-def _closing_line(timeline: Sequence[Event]) -> str:
-    spent = seconds_by_activity(timeline, time.time())
-    times = {
-        "waiting for hosts": spent.get("wait", 0),
-        "fetching": spent.get("fetch", 0),
-        "installing": spent.get("install", 0),
-        "running": spent.get("run", 0) + spent.get("stop", 0),
-    }
-    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
-    megabytes = peak * (1 if sys.platform == "darwin" else 1024) / 1e6
-    listed = ", ".join(f"{seconds:.1f} s {name}" for name, seconds in times.items())
-    return f"Time: {listed}. Peak memory: {megabytes:.0f} MB in the largest process"
+def _write_report(job: Job, outcome: Outcome, distribution: str) -> None:
+    """Nothing here may change the outcome."""
+    env = job.env
+    path = os.path.join(own_folder(env), f"{env.current_host}.json")
+    try:
+        built = report.build_report(
+            env,
+            outcome,
+            job.samples,
+            distribution=distribution,
+            memory_limit=memory_limit(),
+            now=time.time(),
+        )
+        text = report.encode(built, job.mask)
+        os.makedirs(own_folder(env), exist_ok=True)
+        Path(f"{path}.part").write_text(text)
+        os.replace(f"{path}.part", path)
+    except Exception as error:
+        log.warning("The report could not be written to %s: %s", path, error)
+        with contextlib.suppress(OSError):
+            os.unlink(f"{path}.part")

@@ -17,13 +17,15 @@ from trainlaunch.host.variables import Variables
 from trainlaunch.job.preparation import AttemptPreparation, Parts, preview
 from trainlaunch.model.environment import Environment
 from trainlaunch.model.errors import LaunchError
-from trainlaunch.model.events import Event
+from trainlaunch.model.events import Event, failures_in
 from trainlaunch.model.outcome import Failure, Outcome
 from trainlaunch.model.plan import Plan
+from trainlaunch.model.samples import Sample
 from trainlaunch.runners.base import DistributedRunner, ProcessRunner, Runner
 from trainlaunch.runners.registry import choose_runner, takes_part
 from trainlaunch.standalone import ROOT_VARIABLE
 from trainlaunch.system import signals
+from trainlaunch.system.gpus import GpuWatch
 
 log = logging.getLogger("trainlaunch")
 
@@ -46,6 +48,10 @@ class Job:
         self.mask = masker(env)
         #: Called with each event of this job, in the thread that runs it.
         self.observers: list[Callable[[Event], None]] = []
+        self._events: list[Event] = []
+        self._gpus = GpuWatch(env.variables, env.settings.probe_timeout)
+        #: Of the last run, for the report.
+        self.samples: Sequence[Sample] = ()
         self._queue: queue.SimpleQueue[object] = queue.SimpleQueue()
 
     @property
@@ -53,9 +59,8 @@ class Job:
         """The leader first. A host that is tied to no other leads itself."""
         hosts = tuple(self.runner.tied_hosts(self.env))
         settings = self.env.settings
-        if not (hosts or self.env.distributions) and (
-            settings.hang_timeout or settings.require_model
-        ):
+        is_watched = settings.hang_timeout or settings.startup_timeout or settings.fail_pattern
+        if not (hosts or self.env.distributions) and (is_watched or settings.require_model):
             # One host's silence is no hang while another prints, and any may save the model.
             hosts = self.env.hosts
         return hosts if self.env.current_host in hosts else (self.env.current_host,)
@@ -71,6 +76,7 @@ class Job:
 
     def run(self) -> Outcome:
         """Returns when the job has ended on every tied host, and none of its processes is left."""
+        self._events = []
         try:
             outcome = self._join_and_run()
         finally:
@@ -78,7 +84,10 @@ class Job:
             self._queue = queue.SimpleQueue()
         for warning in self.runner.review(self.env) if outcome.succeeded else ():
             log.warning("%s", warning)
-        return outcome
+        failures = tuple(failure for _, failure in failures_in(self._events))
+        if outcome.cause and not failures:
+            failures = (outcome.cause,)
+        return outcome.replace(failures=failures, events=tuple(self._events))
 
     def stop(self, signal: int = signal.SIGTERM) -> None:
         """Stop the job on every tied host. Safe in any thread, and in a signal handler."""
@@ -119,16 +128,20 @@ class Job:
             try:
                 outcome = run_host(policy, self._queue, executor)
             finally:
-                executor.clean_up(patient=False)
+                executor.close()
+                self.samples = executor.sampler.samples
                 link.close(lambda: not outcome or bool(policy.stop_signal or signals.stopped_at()))
         return outcome
 
     def _prepare(self, restarts: int) -> AttemptPreparation:
         port = self.link_port if len(self.tied_hosts) > 1 else None
         variables = Variables(self.env, port, restarts)
-        return AttemptPreparation(self.env, self.runner, self.parts, variables, self.mask)
+        return AttemptPreparation(
+            self.env, self.runner, self.parts, variables, self.mask, self._gpus
+        )
 
     def _announce(self, event: Event) -> None:
+        self._events.append(event)
         for observe in (*self.observers, *observers):
             observe(event)
 
@@ -151,11 +164,11 @@ def _without_others_duties(env: Environment) -> Environment:
     if ROOT_VARIABLE in env.variables:
         # The job around this one sees all the hosts.
         settings = settings.replace(
-            hang_timeout=0, quiet_notice=0, max_restarts=0, require_model=False
+            hang_timeout=0, startup_timeout=0, quiet_notice=0, max_restarts=0, require_model=False
         )
     elif env.distributions and env.current_host not in env.distribution_hosts:
         # It may well wait in silence for the hosts that train.
-        settings = settings.replace(hang_timeout=0)
+        settings = settings.replace(hang_timeout=0, startup_timeout=0)
     return env.replace(settings=settings)
 
 

@@ -26,6 +26,7 @@ from trainlaunch.model.errors import LaunchError
 from trainlaunch.model.plan import Command, Plan
 from trainlaunch.runners.base import Runner
 from trainlaunch.staging import entry_points, steps
+from trainlaunch.system.gpus import GpuWatch
 
 log = logging.getLogger("trainlaunch")
 
@@ -120,7 +121,9 @@ class AttemptPreparation:
         parts: Parts,
         variables: Variables,
         mask: Callable[[str], str],
+        gpus: GpuWatch,
     ) -> None:
+        self._gpus = gpus
         self.variables = variables
         self.phase = "run"
         self._env, self._runner, self._parts, self._mask = env, runner, parts, mask
@@ -161,22 +164,30 @@ class AttemptPreparation:
         env = self._env
         if self.variables.restarts:
             env.platform.results(env.variables).forget_failure()
+            self._gpus.wait_until_free()
         else:
+            if env.settings.max_restarts and env.devices.gpus:
+                self._gpus.note_start()
             self._parts.set_up()
             self._resolver = Resolver(self._names_to_resolve(), env.settings.join_timeout)
             if self._parts.stage:
                 yield from self._stage()
             self._resolver.wait()
         plan = make_plan(env, self._runner, self._parts, env.code_dir)
-        for line in map(self._mask, str(plan).splitlines()):
-            log.info(
-                "%s", line if len(line) <= _LONGEST_LOGGED else f"{line[:_LONGEST_LOGGED]} ..."
-            )
+        self._log_plan(plan)
         if plan.ssh:
             self._set_up_ssh(plan)
         yield from (Step(command, "set-up") for command in plan.steps)
         host_key = self._ssh.public_key() if self._ssh else ""
         yield Planned(plan, Ready(socket.gethostname(), host_key, plan.slots, env.devices.gpus))
+
+    def _log_plan(self, plan: Plan) -> None:
+        for line in map(self._mask, str(plan).splitlines()):
+            # mpirun's options fill a screen.
+            is_long = line.startswith("engine mpirun:")
+            level = logging.DEBUG if is_long or self.variables.restarts else logging.INFO
+            shown = line if len(line) <= _LONGEST_LOGGED else f"{line[:_LONGEST_LOGGED]} ..."
+            log.log(level, "%s", shown)
 
     def _names_to_resolve(self) -> list[str]:
         env = self._env

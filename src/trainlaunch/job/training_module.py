@@ -44,6 +44,8 @@ def module_job(env: Environment, parts: Parts) -> Job:
         link_port_offset=1,
         extra_grace=_EXTRA_GRACE_SECONDS,
     )
+    # That job also knows whose lines are whose.
+    env = env.replace(settings=env.settings.replace(rank_tags=False, log_ranks=()))
     return Job(env, _TiedRunner() if takes_part(env) else ProcessRunner(), parts=own)
 
 

@@ -23,6 +23,7 @@ from trainlaunch.local.request import Request
 from trainlaunch.local.summary import summarise
 from trainlaunch.model.errors import LaunchError
 from trainlaunch.staging import entry_points, steps
+from trainlaunch.system.lines import outlet_to
 from trainlaunch.system.relay import STDERR, STDOUT, Relay
 
 log = logging.getLogger("trainlaunch")
@@ -61,8 +62,8 @@ def run_locally(
             )
             os.close(out_end)
             os.close(err_end)
-            relays.append(Relay(out, STDOUT, _prefix(request.names, name, 1)))
-            relays.append(Relay(err, STDERR, _prefix(request.names, name, 2)))
+            relays.append(Relay(out, outlet_to(STDOUT.write, _prefix(request.names, name, 1))))
+            relays.append(Relay(err, outlet_to(STDERR.write, _prefix(request.names, name, 2))))
         platform.watch(hosts)
     for relay in relays:
         relay.finish()

@@ -1,7 +1,7 @@
 """What has happened on this host, as timestamped records. Times are seconds since the epoch."""
 
 from dataclasses import dataclass
-from typing import Dict, Optional, Sequence, Union
+from typing import Dict, List, Optional, Sequence, Tuple, Union
 
 from trainlaunch.model.outcome import Failure
 from trainlaunch.model.record import Record
@@ -49,13 +49,36 @@ class FailureFound(Event):
 
 
 @dataclass(frozen=True)
+class StackGroup(Record):
+    #: Such as "rank 1".
+    members: Tuple[str, ...]
+    #: Innermost call last, with the other threads and the busy workers after the main thread.
+    stack: str
+
+    def __str__(self) -> str:
+        return f"Stack of {', '.join(self.members)}, innermost call last:\n{self.stack}"
+
+
+@dataclass(frozen=True)
+class StacksTaken(Event):
+    #: The smallest first.
+    groups: Tuple[StackGroup, ...]
+
+
+@dataclass(frozen=True)
 class AttemptEnded(Event):
     #: The verdict of all tied hosts; None after a success.
     cause: Optional[Failure]
 
 
 AnyEvent = Union[
-    ActivityBegan, ProcessStarted, TasksStarted, ProcessEnded, FailureFound, AttemptEnded
+    ActivityBegan,
+    ProcessStarted,
+    TasksStarted,
+    ProcessEnded,
+    FailureFound,
+    StacksTaken,
+    AttemptEnded,
 ]
 
 
@@ -65,3 +88,17 @@ def seconds_by_activity(events: Sequence[Event], now: float) -> Dict[str, float]
     for event, end in zip(began, [*(event.time for event in began[1:]), now]):
         seconds[event.activity] = seconds.get(event.activity, 0) + max(0, end - event.time)
     return seconds
+
+
+def failures_in(events: Sequence[Event]) -> List[Tuple[Event, Failure]]:
+    """This host's own, and each attempt's cause where that is another's."""
+    found: Dict[Tuple[int, str, Optional[int], str], Tuple[Event, Failure]] = {}
+    for event in events:
+        failure = event.failure if isinstance(event, FailureFound) else None
+        if isinstance(event, AttemptEnded):
+            failure = event.cause
+        if failure:
+            key = event.attempt, failure.host, failure.rank, failure.summary
+            # The verdict may have added to it.
+            found[key] = found.get(key, (event, failure))[0], failure
+    return list(found.values())

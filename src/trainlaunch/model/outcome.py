@@ -1,9 +1,12 @@
 """How a job ended."""
 
-from dataclasses import dataclass
-from typing import Optional
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Optional, Tuple
 
 from trainlaunch.model.record import Record
+
+if TYPE_CHECKING:
+    from trainlaunch.model.events import Event
 
 # SageMaker shows this many characters of the failure file.
 REASON_LIMIT = 1024
@@ -25,7 +28,8 @@ class Failure(Record):
     details: str = ""
     rank: Optional[int] = None
     exit_code: int = 1
-    #: The part of the job that failed: "fetch", "requirements", "package", "run" or "link".
+    #: The part of the job that failed: "fetch", "requirements", "package", "set-up", "run",
+    #: "rule", "end" or "link". Only a failure in "run" leads to a restart.
     phase: str = "run"
     doubt: int = CERTAIN
 
@@ -50,6 +54,10 @@ class Outcome(Record):
     cause: Optional[Failure] = None
     #: A stop was requested. The job still succeeds if every task then exits 0.
     stopped: bool = False
+    #: All that this host has found or been told of, in every attempt, earliest first.
+    failures: Tuple[Failure, ...] = field(default=(), compare=False, repr=False)
+    #: What has happened on this host.
+    events: Tuple["Event", ...] = field(default=(), compare=False, repr=False)
 
     @property
     def succeeded(self) -> bool:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import re
+import warnings
 from dataclasses import dataclass, field
 from typing import Any, Callable
 
@@ -69,6 +71,33 @@ def _count(name: str, value: Any) -> int:
     return to_integer(name, value, 0)
 
 
+def _pattern(name: str, value: Any) -> str:
+    text = _text(name, value)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            matches_nothing = re.compile(text).search("")
+    except (re.error, OverflowError, RecursionError) as error:
+        raise LaunchError(f"{name} is {text!r}, which is no regular expression: {error}.") from None
+    if matches_nothing:
+        raise LaunchError(f"{name} is {text!r}, which matches even an empty line. Narrow it.")
+    if re.search("[\0\b\n\r]", text):
+        raise LaunchError(
+            f"{name} is {text!r}, which holds a control character. In Python, write it as r'...'."
+        )
+    return text
+
+
+def _ranks(name: str, value: Any) -> tuple[range, ...]:
+    spans = []
+    for word in re.sub(r" *- *", "-", re.sub(r"[\[\]()'\",]", " ", str(unwrap(value)))).split():
+        found = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", word)
+        spans.append(range(int(found[1]), int(found[2] or found[1]) + 1) if found else range(0))
+    if not (spans and all(spans)):
+        raise LaunchError(f"{name} is {value!r}. Set it to ranks, such as 0 or 0,8-15.")
+    return tuple(spans)
+
+
 def _setting(default: Any, parse: _Parser = _text, *, shown: bool = True) -> Any:
     return field(default=default, repr=shown, metadata={"parse": parse})
 
@@ -89,8 +118,16 @@ class Settings(Record):
     hyperparameters_file: str = _setting("")
     stop_grace: float = _setting(110, _seconds)
     hang_timeout: float = _setting(0, _seconds)
+    startup_timeout: float = _setting(0, _seconds)
+    progress_pattern: str = _setting("", _pattern)
+    fail_pattern: str = _setting("", _pattern)
     quiet_notice: float = _setting(300, _seconds)
     max_restarts: int = _setting(0, _count)
+    restart_on_hang: bool = _setting(False, to_switch)
+    rank_tags: bool = _setting(False, to_switch)
+    log_ranks: tuple[range, ...] = _setting((), _ranks)
+    progress_bar_interval: float = _setting(0, _seconds)
+    report: bool = _setting(True, to_switch)
     require_model: bool = _setting(False, to_switch)
     peer_timeout: float = _setting(60, _seconds)
     join_timeout: float = _setting(900, _positive_seconds)

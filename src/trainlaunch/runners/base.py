@@ -57,6 +57,10 @@ class Runner:
         """The hosts that start together and fail together, leader first."""
         return ()
 
+    def processes_here(self, env: Environment) -> int:
+        """How many times the script is started on this host, for the log's first line."""
+        return 1
+
     def amend(self, env: Environment) -> Environment:
         """The job as the script should see it."""
         return env
@@ -97,6 +101,9 @@ class WrappingRunner(Runner):
 
     def tied_hosts(self, env: Environment) -> Sequence[str]:
         return self.inner.tied_hosts(env)
+
+    def processes_here(self, env: Environment) -> int:
+        return self.inner.processes_here(env)
 
     def amend(self, env: Environment) -> Environment:
         return self.inner.amend(env)

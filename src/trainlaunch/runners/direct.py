@@ -15,6 +15,9 @@ class DirectRunner(DistributedRunner):
     name = "direct"
     ports = (probes.MASTER_PORT, JAX_PORT)
 
+    def processes_here(self, env: Environment) -> int:
+        return probes.processes_per_host(env)
+
     def probe(self, env: Environment) -> Facts:
         return probes.probe_host(env)
 

@@ -19,6 +19,9 @@ class LeaderRunner(DistributedRunner):
     def check(self, env: Environment) -> Readiness:
         return Readiness(missing_for_ssh(env.variables))
 
+    def processes_here(self, env: Environment) -> int:
+        return int(env.is_leader)
+
     def probe(self, env: Environment) -> Facts:
         return remote.probe_remote(env)
 

@@ -31,6 +31,10 @@ class TorchRunner(DistributedRunner):
         has_torchrun = find_program("torchrun", env.variables)
         return Readiness([] if has_torchrun else probes.missing_package("torch"))
 
+    def processes_here(self, env: Environment) -> int:
+        given = _user_options(env.settings.torchrun_options)[1].get("nproc_per_node", "")
+        return int(given) if given.isdecimal() else probes.processes_per_host(env)
+
     def probe(self, env: Environment) -> Facts:
         facts = probes.probe_host(env, "torchrun", "neuron_parallel_compile")
         return facts.replace(packages=installed("torch"))
@@ -82,6 +86,9 @@ class XLARunner(DistributedRunner):
 
     def check(self, env: Environment) -> Readiness:
         return Readiness(probes.missing_package("torch_xla"), "on hosts with a GPU")
+
+    def processes_here(self, env: Environment) -> int:
+        return env.devices.gpus
 
     def probe(self, env: Environment) -> Facts:
         return probes.probe_host(env).replace(packages=installed("torch", "torch_xla"))

@@ -21,9 +21,12 @@ CHILD_VARIABLE = "TRAINLAUNCH_CHILD"
 WATCH_VARIABLE = "TRAINLAUNCH_SITE"
 #: Marks what a script has started over SSH.
 SESSION_VARIABLE = "TRAINLAUNCH_SESSION"
+#: Asks ranks to tag their lines. Its value is the rank whose lines are tagged already, or "-".
+TAG_VARIABLE = "TRAINLAUNCH_TAGGED"
 
 #: Where launchers put a rank's number.
 RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "HOROVOD_RANK")
 
 RANK_PROXY = (sys.executable, "-I", "-S", os.path.join(DIRECTORY, "rank.py"))
 MENDER = (sys.executable, "-I", "-S", os.path.join(DIRECTORY, "mend.py"))
+MATCHER = (sys.executable, "-I", "-S", os.path.join(DIRECTORY, "match.py"))

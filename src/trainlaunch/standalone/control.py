@@ -131,6 +131,13 @@ class EventForwarded(Message):
         self.event = event
 
 
+class Alive(Message):
+    """From a job inside a training module, which may keep its script's lines out of the log."""
+
+    def __init__(self, has_progressed: bool) -> None:
+        self.has_progressed = has_progressed
+
+
 def socket_name(address: str) -> str:
     return address if address.startswith("/") else "\0" + address
 

@@ -15,7 +15,15 @@ import signal
 import sys
 from types import FrameType, FunctionType, TracebackType
 
-from . import CHILD_VARIABLE, JOB_VARIABLE, ROOT_VARIABLE, control, describe
+from . import (
+    CHILD_VARIABLE,
+    JOB_VARIABLE,
+    RANK_VARIABLES,
+    ROOT_VARIABLE,
+    TAG_VARIABLE,
+    control,
+    describe,
+)
 
 
 class _Connection:
@@ -66,6 +74,12 @@ def start() -> None:
         # A program with a syntax error is never entered.
         _wrap_excepthook(report=True)
         sys.setprofile(_await_program)
+    rank = describe.given_rank()
+    if rank is not None and os.environ.get(TAG_VARIABLE, str(rank)) != str(rank):
+        from . import tag
+
+        os.environ[TAG_VARIABLE] = str(rank)
+        tag.start(rank, RANK_VARIABLES)
 
 
 def _connect(*, is_fork: bool) -> None:

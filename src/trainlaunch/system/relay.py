@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import math
 import os
 import select
 import sys
 import termios
 import threading
 import time
-from typing import Callable, Sequence
+from typing import Callable, Protocol, Sequence
 
 from trainlaunch.system.signals import stopped_at
 
@@ -23,7 +24,6 @@ PATIENT_SECONDS, STALL_SECONDS = 60, 15
 _CHUNK = 1 << 16
 _LARGEST_BACKLOG = 16 << 20
 _MEMORY = 1 << 15
-_LONGEST_LINE = 1 << 20
 # Enough for a phrase that is split between two reads.
 _OVERLAP = 1024
 _F_SETPIPE_SZ, _FLOOD_PIPE = 1031, 1 << 18
@@ -96,26 +96,35 @@ def finish_relays(relays: Sequence[Relay], *, patient: bool) -> int:
     return sum(relay.backlog for relay in relays)
 
 
+class Outlet(Protocol):
+    @property
+    def deadline(self) -> float:
+        """When it has something to write without new data, on the monotonic clock."""
+
+    def write(self, data: bytes, more: bool) -> None: ...
+
+
 class Relay:
-    """Copies a pipe to a sink: byte for byte, or in whole lines behind ``tag`` if there is one."""
+    """Copies a pipe to an outlet."""
 
     def __init__(
         self,
         pipe: int,
-        sink: Sink | None,
-        tag: str | None,
+        outlet: Outlet,
         awaited: tuple[bytes, Callable[[], None]] | None = None,
+        observe: Callable[[bytes], None] = lambda _: None,
     ) -> None:
         """``awaited`` is a text, and what to call when it first appears."""
         self._pipe = pipe
-        self._sink = sink
-        self._tag = None if tag is None else tag.encode()
+        self._outlet = outlet
+        self._observe = observe
         self._awaited = awaited
         self._last_read = 0.0
         self._writing = 0
+        self._write_began = 0.0
         self._lock = threading.Lock()
         self._open = True
-        self._unwritten = self._partial_line = self._tail = b""
+        self._unwritten = self._tail = b""
         self._kept = {_TRACEBACK: b"", _CRASH: b""}
         self._woken, self._wake = os.pipe()
         self.ended = threading.Event()
@@ -128,22 +137,29 @@ class Relay:
         return time.monotonic() if self._writing else self._last_read
 
     @property
+    def is_blocked(self) -> bool:
+        return bool(self._writing) and time.monotonic() - self._write_began > 0.2
+
+    @property
     def backlog(self) -> int:
         return self._writing + len(self._unwritten)
 
     def make_room(self) -> None:
         """Empties the pipe into memory, within a limit, while the log is blocked."""
-        with self._lock:
-            if self._open and self._writing and len(self._unwritten) < _LARGEST_BACKLOG:
-                self._read_what_is_there()
-                os.write(self._wake, b".")
+        if self._writing and len(self._unwritten) < _LARGEST_BACKLOG:
+            self.catch_up()
 
-    def evidence(self) -> list[str]:
-        """The last output, traceback and crash dump, up to date even if the sink is blocked."""
+    def catch_up(self) -> None:
+        """Reads what the pipe holds, even if the log is blocked."""
         with self._lock:
             if self._open:
                 self._read_what_is_there()
                 os.write(self._wake, b".")
+
+    def evidence(self) -> list[str]:
+        """The last output, traceback and crash dump."""
+        self.catch_up()
+        with self._lock:
             tail = self._tail
             if len(tail) == _MEMORY:
                 # Half of a secret would escape masking.
@@ -164,7 +180,8 @@ class Relay:
         poller.register(self._woken, select.POLLIN)
         more = True
         while more:
-            ready = dict(poller.poll())
+            seconds = max(0, self._outlet.deadline - time.monotonic())
+            ready = dict(poller.poll(None if seconds == math.inf else 1000 * min(seconds, 60)))
             with self._lock:
                 if self._woken in ready:
                     os.read(self._woken, _CHUNK)
@@ -172,11 +189,10 @@ class Relay:
                 if self._open and not self._read_what_is_there() and hung_up:
                     self._open = False
                 data, self._unwritten, more = self._unwritten, b"", self._open
-            if self._sink and (data or not more):
-                self._writing = len(data)
-                self._sink.write(data if self._tag is None else self._whole_lines(data, more))
-                self._writing = 0
-                self._last_read = time.monotonic() if data else self._last_read
+            self._write_began, self._writing = time.monotonic(), len(data)
+            self._outlet.write(data, more)
+            self._writing = 0
+            self._last_read = time.monotonic() if data else self._last_read
         for descriptor in (self._pipe, self._woken, self._wake):
             os.close(descriptor)
         self.ended.set()
@@ -187,6 +203,7 @@ class Relay:
             return False
         data = os.read(self._pipe, size)
         self._unwritten += data
+        self._observe(data)
         self._last_read = time.monotonic()
         if _CHUNK // 2 < size <= _CHUNK and sys.platform == "linux":
             # A flood: fewer, larger reads. Each user may enlarge only so many pipes.
@@ -211,18 +228,3 @@ class Relay:
                 self._kept[phrase] = recent[start : start + _MEMORY]
             elif kept:
                 self._kept[phrase] += data[: _MEMORY - len(kept)]
-
-    def _whole_lines(self, data: bytes, more: bool) -> bytes:
-        data = self._partial_line + data
-        end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
-        if len(data) > end and (not more or len(data) - end > _LONGEST_LINE):
-            data += b"\n"
-            end = len(data)
-        data, self._partial_line = data[:end], data[end:]
-        if not self._tag:
-            return data
-        if b"\r" not in data:
-            return data and self._tag + data[:-1].replace(b"\n", b"\n" + self._tag) + b"\n"
-        # Each redraw of a progress bar gets a line, or another rank's text would overwrite it.
-        lines = (line for line in data.splitlines(keepends=True) if line != b"\r")
-        return b"".join(self._tag + line.rstrip(b"\r\n") + b"\n" for line in lines)

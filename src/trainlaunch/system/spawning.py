@@ -42,7 +42,7 @@ def spawn(
         # Or reading the terminal, as a debugger does, would suspend it.
         with contextlib.suppress(OSError), open("/dev/tty", "rb", 0) as terminal:
             fcntl.ioctl(terminal, termios.TIOCNOTTY)
-        if cpus:
+        if cpus and hasattr(os, "sched_setaffinity"):
             with contextlib.suppress(OSError):
                 os.sched_setaffinity(0, cpus)
         if _inherited_file_limit:

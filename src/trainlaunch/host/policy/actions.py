@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Generic, Sequence, TypeVar, Union
 
 from trainlaunch.cluster.messages import Member, Ready, ToCoordinator
-from trainlaunch.diagnosis.places import Place
+from trainlaunch.diagnosis.stacks import Inspection
 from trainlaunch.diagnosis.tracebacks import Raised
 from trainlaunch.host.policy.tree import Process
 from trainlaunch.model.events import Event
 from trainlaunch.model.outcome import Failure, Outcome
 from trainlaunch.model.plan import Command, Plan
-from trainlaunch.standalone.control import PythonStarted
+from trainlaunch.standalone.control import Message, PythonStarted
 
 T = TypeVar("T")
 
@@ -102,10 +102,15 @@ class Survey(Query[Sequence[Process]]):
 
 
 @dataclass(frozen=True)
-class TakeStacks(Query[Sequence[Place]]):
-    """Log every stack, and give each rank's place."""
-
+class TakeStacks(Query[Inspection]):
     pythons: Sequence[Watched]
+    #: They are about to be killed, so a Python that is slow to answer is not waited for.
+    is_urgent: bool = False
+
+
+@dataclass(frozen=True)
+class CatchUp(Query[None]):
+    """Wait until the rules have seen all that the script has printed."""
 
 
 @dataclass(frozen=True)
@@ -124,6 +129,8 @@ class CleanUp(Query[None]):
 
     #: The job has ended well, so nothing is urgent.
     patient: bool
+    #: If ``log_ranks`` has kept these out of the log, their last lines go there now.
+    failed_ranks: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -135,6 +142,11 @@ class Request:
 @dataclass(frozen=True)
 class Send:
     message: ToCoordinator
+
+
+@dataclass(frozen=True)
+class TellOuterJob:
+    message: Message
 
 
 @dataclass(frozen=True)
@@ -225,6 +237,7 @@ class Finish:
 Action = Union[
     Request,
     Send,
+    TellOuterJob,
     Signal,
     Terminate,
     Kill,

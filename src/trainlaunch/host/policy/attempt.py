@@ -68,6 +68,7 @@ class Attempt:
         self.plan = Plan()
         self.children: dict[int, Child] = {}
         self.failures: list[Failure] = []
+        self._failed_ranks: set[int | None] = set()
         #: How many failures are still being put into words.
         self.explaining = 0
         self._agenda = agenda
@@ -151,8 +152,26 @@ class Attempt:
     def fail(self, failure: Failure) -> None:
         if failure not in self.failures:
             self.failures.append(failure)
-            self.record(events.FailureFound, failure)
+            self.note(failure)
             self._agenda.send(Failed(failure))
+
+    def note(self, failure: Failure) -> None:
+        """For the report. It need not end the job."""
+        self.record(events.FailureFound, failure)
+        self._failed_ranks.add(failure.rank)
+
+    def note_late_failures(self) -> None:
+        """Of tasks that went wrong by themselves, too late to count for the verdict."""
+        for child in self.running(*SCRIPT_ROLES):
+            has_raised = any(raised.is_root for raised in child.raised)
+            if has_raised or (child.status and not child.was_killed):
+                self._failed_ranks.add(child.command.rank)
+                status = child.raised[-1].status if has_raised else None
+                self._agenda.ask(self.evidence(child, Fault.ENDED, status=status), self.note)
+
+    def ranks_to_show(self, cause: Failure | None) -> frozenset[int]:
+        ranks = {*self._failed_ranks, cause.rank if cause else None}
+        return frozenset(rank for rank in ranks if rank is not None)
 
     def record(self, kind: Callable[..., events.Event], *fields: object) -> None:
         self._agenda.do(AddEvent(kind(self._agenda.now, self.number, *fields)))

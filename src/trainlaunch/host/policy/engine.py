@@ -98,6 +98,7 @@ class Engine:
             child.is_settled = True
 
     def _note(self, failure: Failure) -> None:
+        self._attempt.note(failure)
         text = f"The engine may restart after this failure: {failure.reason}"
         self._agenda.log(logging.WARNING, text)
         if not self._failure or failure.doubt < self._failure.doubt:

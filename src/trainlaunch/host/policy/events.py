@@ -19,6 +19,17 @@ class Tick:
 
     #: When the script last printed, or was kept from it by a log that nobody reads.
     last_output: float = 0
+    #: When it last printed a line that matches ``progress_pattern``.
+    last_progress: float = 0
+    #: Nobody is reading the log.
+    is_blocked: bool = False
+
+
+@dataclass(frozen=True)
+class LineMatched:
+    """With ``fail_pattern``."""
+
+    failure: Failure
 
 
 @dataclass(frozen=True)

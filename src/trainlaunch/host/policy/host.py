@@ -17,6 +17,8 @@ from trainlaunch.host.policy.agenda import Agenda
 from trainlaunch.host.policy.attempt import SCRIPT_ROLES, Attempt, Child, Host
 from trainlaunch.host.policy.ending import Ending
 from trainlaunch.host.policy.engine import Engine
+from trainlaunch.host.policy.finishing import Finishing
+from trainlaunch.host.policy.inspecting import Inspecting
 from trainlaunch.host.policy.pythons import Pythons
 from trainlaunch.host.policy.silence import Silence
 from trainlaunch.host.policy.starting import Starting
@@ -64,6 +66,7 @@ class HostPolicy:
             on.Disconnected: self._disconnected,
             on.Reply: lambda event: self._agenda.reply(event.request, event.result),
             on.Errored: self._errored,
+            on.LineMatched: self._line_matched,
             m.LeaderKey: lambda message: self._starting.leader_key(message.key),
             m.AllCleared: lambda _: self._starting.prepare(),
             m.Start: self._run,
@@ -97,6 +100,7 @@ class HostPolicy:
         self._attempt = Attempt(number, self._host, self._agenda, self._ids)
         self._starting = Starting(self._attempt, self._agenda)
         self._pythons = Pythons(self._attempt, self._agenda, lambda: bool(self.stop_signal))
+        self._inspecting = Inspecting(self._attempt, self._pythons, self._agenda)
         self._engine: Engine | None = None
         self._silence: Silence | None = None
         self._stopping: Stopping | None = None
@@ -104,7 +108,9 @@ class HostPolicy:
         #: Another host's engine can be quicker than the coordinator's word to us.
         self._early_requests: list[on.Received] = []
         self._awaits_engine = False
-        self._said_done: set[bool] = set()
+        self._finishing = Finishing(self._attempt, self._agenda)
+        #: What the job that a training module runs is doing, if it runs one.
+        self._inner_activity = ""
 
     def _start(self) -> None:
         self._attempt.record(events.ActivityBegan, "wait")
@@ -128,17 +134,17 @@ class HostPolicy:
             self._engine = Engine(plan.ranks, attempt, self._agenda)
             self._engine.start()
             self._awaits_engine = not (plan.ranks.engine or self._host.is_leader)
-        self._silence = Silence(self._host.settings, self._agenda)
+        self._silence = Silence(self._host, self._agenda)
         self._remind(self._agenda.now)
         for request in self._early_requests:
             self._received(request)
 
     def _tick(self, tick: on.Tick) -> None:
         if self._silence and self.phase is Phase.RUNNING:
-            # An engine's start-up is no hang, and join_timeout bounds it.
-            last_output = self._agenda.now if self._ranks_missing else tick.last_output
-            is_running = bool(self._attempt.running(*SCRIPT_ROLES))
-            self._silence.check(last_output, script_is_running=is_running)
+            # An engine's start-up is no hang, and nor is an install.
+            if self._ranks_missing or self._inner_activity in ("wait", "fetch", "install"):
+                self._silence.start_over()
+            self._silence.check(tick, script_is_running=bool(self._attempt.running(*SCRIPT_ROLES)))
 
     def _remind(self, began: float) -> None:
         def remind() -> None:
@@ -191,10 +197,15 @@ class HostPolicy:
             self._attempt.fail(Failure(self._host.name, summary, doubt=ENGINE))
         self._awaits_engine = False
 
-    def _inspect(self, _: m.Inspect) -> None:
+    def _inspect(self, request: m.Inspect) -> None:
         if self._is_active:
-            query = do.TakeStacks(self._pythons.watched())
-            self._agenda.ask(query, lambda places: self._agenda.send(m.Stacks(tuple(places))))
+            self._inspecting.inspect(request)
+
+    def _line_matched(self, event: on.LineMatched) -> None:
+        # A job inside a training module has seen that line too, and knows its rank.
+        if self._is_active and not self._inner_activity:
+            self._attempt.note(event.failure)
+            self._agenda.send(m.RuleBroken(event.failure))
 
     def _errored(self, event: on.Errored) -> None:
         if self._is_active:
@@ -225,8 +236,13 @@ class HostPolicy:
             self._stop(on.StopSignalled(self.stop_signal or SIGTERM))
             if self._stopping and self._is_active:
                 self._stopping.start_over(message.pid)
+        elif isinstance(message, control.Alive):
+            if self._silence:
+                self._silence.hear(message)
         elif isinstance(message, control.EventForwarded):
             inner = serial.from_json(events.AnyEvent, message.event)
+            if isinstance(inner, events.ActivityBegan):
+                self._inner_activity = inner.activity
             self._agenda.do(do.AddEvent(inner.replace(attempt=self._attempt.number)))
         else:
             self._pythons.hear(event.connection, message)
@@ -269,6 +285,7 @@ class HostPolicy:
             self.phase = Phase.ENDING
             self._starting.cancel()
             self._agenda.forget_pending()
+            self._inspecting.conclude(conclusion.cause)
             self._attempt.record(events.ActivityBegan, "end")
             for child in self._attempt.children.values() if conclusion == Outcome() else ():
                 self._agenda.do(do.LogSwallowed(child.id, child.raised))
@@ -287,7 +304,11 @@ class HostPolicy:
         if self.phase is Phase.ENDING and self._ending and self._ending.is_over():
             self.phase = Phase.CLEANING
             self._agenda.forget_pending()
-            self._agenda.ask(do.CleanUp(patient=self._conclusion == Outcome()), self._cleaned_up)
+            self._attempt.note_late_failures()
+            ranks = self._attempt.ranks_to_show(
+                self._conclusion.cause if self._conclusion else None
+            )
+            self._agenda.ask(do.CleanUp(self._conclusion == Outcome(), ranks), self._cleaned_up)
 
     def _begin_stopping(self, number: int) -> None:
         self._starting.cancel()
@@ -296,6 +317,7 @@ class HostPolicy:
             summary = f"stopped by {signal_name(number)} before the script had started"
             self._attempt.fail(Failure(self._host.name, summary, exit_code=128 + number))
         self._stopping = Stopping(number, self._attempt, self._pythons, self._agenda)
+        self._inspecting.before_grace_ends()
         if self._link_failure:
             self._stopping.all_saved(1)
 
@@ -341,15 +363,8 @@ class HostPolicy:
             is_busy = attempt.running(*SCRIPT_ROLES, Role.ENGINE) or self._awaits_engine
             is_done = self.phase is Phase.RUNNING and not (is_busy or attempt.has_failed)
             done = m.Done(False)
-        if is_done and done.stopping not in self._said_done:
-            self._said_done.add(done.stopping)
-            if self._host.expects_model and not done.stopping:
-                self._agenda.ask(
-                    do.HasModel(),
-                    lambda found: self._agenda.send(done.replace(may_have_model=found)),
-                )
-            else:
-                self._agenda.send(done)
+        if is_done:
+            self._finishing.say(done)
 
     def _cleaned_up(self, _: None) -> None:
         conclusion = self._conclusion

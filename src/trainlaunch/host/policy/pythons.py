@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Callable, Sequence
 
-from trainlaunch.cluster.messages import Left, Retried, Suspected, Vanished
+from trainlaunch.cluster.messages import Left, RankDying, Retried, Suspected, Vanished
 from trainlaunch.diagnosis.culprit import likeliest_chain
 from trainlaunch.diagnosis.tracebacks import Raised, chain_of
 from trainlaunch.host.policy.actions import Explain, Fault, LogSlowExit, Role, Survey, Watched
 from trainlaunch.host.policy.agenda import Agenda
 from trainlaunch.host.policy.attempt import SCRIPT_ROLES, Attempt, Child
 from trainlaunch.host.policy.tree import Process, Tree
+from trainlaunch.model.outcome import Failure
 from trainlaunch.standalone import control
 
 #: A Python that has raised, and has reason to wait at its exit, is stuck after this long.
@@ -60,12 +61,13 @@ class Pythons:
         #: Tasks that have raised and cannot be relied on to exit, with the status that they mean.
         self.given_up: dict[Child, int] = {}
 
-    def watched(self) -> list[Watched]:
+    def watched(self, *, with_failed: bool = True) -> list[Watched]:
         """Leaves out a training module that has returned, whose stack tells nothing."""
         return [
             Watched(python.connection, python.child.id, python.started, python.is_exiting)
             for python in self._live.values()
             if not (python.is_root and python.child.has_returned)
+            and (with_failed or not python.raised)
         ]
 
     def failing(self, child: Child) -> list[Python]:
@@ -148,7 +150,10 @@ class Pythons:
         child.raised = [*child.raised[-100:], raised]
         if python.is_guest:
             query = Explain(child.id, Fault.RANK_RAISED, raised.status, [raised], has_peers=True)
-            self._agenda.ask(query, lambda failure: self._agenda.send(Suspected(failure)))
+            self._agenda.ask(query, self._suspect)
+        # mp.spawn's ranks are started with -c, and leave their errors to their parent.
+        if python.is_guest or (python.started.program == "-c" and not python.is_root):
+            self._agenda.send(RankDying())
         engine_restarts = attempt.plan.ranks and attempt.plan.ranks.restarts
         if self._is_stopping():
             # Its exit handlers may be what saves the checkpoint, so it keeps its time.
@@ -160,6 +165,10 @@ class Pythons:
         is_hopeless = report.waits_for_peers or (report.has_threads and has_peers)
         patience = STUCK_SECONDS + (0 if is_hopeless else attempt.host.settings.stop_grace)
         self._agenda.after(patience, ("stuck", python.connection), partial(self._look, python))
+
+    def _suspect(self, failure: Failure) -> None:
+        self._attempt.note(failure)
+        self._agenda.send(Suspected(failure))
 
     def _remark(self, python: Python) -> None:
         """Once is enough: under MPI, every rank waits for the last."""

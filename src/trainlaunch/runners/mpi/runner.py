@@ -35,6 +35,11 @@ class MPIRunner(DistributedRunner):
     def check(self, env: Environment) -> Readiness:
         return check_mpi(env)
 
+    def processes_here(self, env: Environment) -> int:
+        per_host = probes.processes_per_host(env)
+        before = env.distribution_hosts.index(env.current_host) * per_host
+        return max(0, min(per_host, self.total_processes(env) - before))
+
     def probe(self, env: Environment) -> Facts:
         return probe_mpi(env)
 
@@ -66,12 +71,11 @@ class MPIRunner(DistributedRunner):
                 engine_env,
                 entry.directory,
             )
-        first_rank_here = hosts.index(env.current_host) * probes.processes_per_host(env)
         ranks = Ranks(
             command.replace(env=variables, cwd=directory),
             engine,
             engine_env,
-            required=not user.places_ranks and first_rank_here < self.total_processes(env),
+            required=not user.places_ranks and self.processes_here(env) > 0,
             rank_variable=rank_variable,
             world_size_variable="PMI_SIZE" if mpich else "OMPI_COMM_WORLD_SIZE",
             tag=_TAG,

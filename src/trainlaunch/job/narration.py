@@ -1,0 +1,87 @@
+"""The log's first and last lines: what the job is, and how its time was spent."""
+
+from __future__ import annotations
+
+import resource
+import sys
+import time
+from typing import Sequence
+
+from trainlaunch import __version__
+from trainlaunch.model.environment import Environment
+from trainlaunch.model.errors import LaunchError, setting_key
+from trainlaunch.model.events import Event, seconds_by_activity
+from trainlaunch.model.samples import Sample, idle_gpus
+from trainlaunch.runners.base import Runner
+from trainlaunch.runners.registry import DISTRIBUTIONS
+
+
+def distribution_name(env: Environment, runner: Runner | None) -> str:
+    """``runner`` is one that was passed in."""
+    if runner:
+        return runner.name or type(runner).__name__
+    return env.distributions[0] if env.distributions else "none"
+
+
+def opening_lines(env: Environment, runner: Runner | None) -> list[str]:
+    first = f"Version {__version__} on {env.current_host}, one of {len(env.hosts)}"
+    try:
+        name = distribution_name(env, runner)
+        runner = runner or DISTRIBUTIONS[name]()
+        tied = runner.tied_hosts(env)
+        processes = runner.processes_here(env) if env.current_host in tied else 1
+    except LaunchError:
+        # It comes up again once the other hosts can be told.
+        return [first]
+    role = "it runs the script by itself"
+    if env.current_host in tied:
+        leads = env.current_host == tied[0]
+        role = f"it leads under {name}" if leads else f"it follows {tied[0]} under {name}"
+    gpus, channels = env.devices.gpus, ", ".join(env.channels) or "none"
+    hosts = ", ".join([*env.hosts[:4], *(["..."] if len(env.hosts) > 4 else [])])
+    lines = [
+        f"{first} ({hosts}): {role}. Processes: {processes}. GPUs: {gpus}. Channels: {channels}"
+    ]
+    key = setting_key("distribution")
+    if len(env.hosts) > 1 and not tied:
+        lines.append(
+            f"No distribution is on, so each of the {len(env.hosts)} hosts runs the script by "
+            f"itself. If the script does not connect them, set {key}"
+        )
+    if processes == 1 and gpus > 1 and name != "leader":
+        lines.append(
+            f"This host has {gpus} GPUs and starts one process. If that does not use them all, "
+            "start one for each GPU, as the distribution torch_distributed does by default"
+        )
+    return lines
+
+
+def unused_settings(env: Environment) -> list[str]:
+    settings, warnings = env.settings, []
+    if not (settings.hang_timeout or settings.startup_timeout):
+        names = [
+            name for name in ("progress_pattern", "restart_on_hang") if getattr(settings, name)
+        ]
+        warnings += [
+            f"{name} has no effect without hang_timeout or startup_timeout" for name in names
+        ]
+    if settings.restart_on_hang and not settings.max_restarts:
+        warnings.append("restart_on_hang has no effect without max_restarts")
+    return warnings
+
+
+def closing_line(timeline: Sequence[Event], samples: Sequence[Sample]) -> str:
+    spent = seconds_by_activity(timeline, time.time())
+    times = {
+        "waiting for hosts": spent.get("wait", 0),
+        "fetching": spent.get("fetch", 0),
+        "installing": spent.get("install", 0),
+        "running": spent.get("run", 0) + spent.get("stop", 0),
+    }
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+    megabytes = peak * (1 if sys.platform == "darwin" else 1024) / 1e6
+    listed = ", ".join(f"{seconds:.1f} s {name}" for name, seconds in times.items())
+    line = f"Time: {listed}. Peak memory: {megabytes:.0f} MB in the largest process"
+    if idle := idle_gpus(samples):
+        line += f". {'GPUs' if len(idle) > 1 else 'GPU'} {', '.join(idle)} sat idle in every sample"
+    return line
