@@ -155,3 +155,11 @@ def test_an_abort_by_nccls_watchdog_gives_its_words_and_the_stuck_rank(cluster):
     assert reason.startswith("algo-2 rank 0: t.py was killed by SIGABRT")
     assert "rank 1 on algo-1 was in read_from_nfs (t.py:2)\n" in reason
     assert "Watchdog caught collective operation timeout" in reason
+
+
+def test_a_wrapper_does_not_stand_for_its_rank(cluster):
+    files = {
+        "stub.py": "import os; os.system('python t.py')",
+        "t.py": "import time\ndef read(): time.sleep(200)\nread()",
+    }
+    assert "2 ranks in sleep (t.py:2)" in cluster(files, {**DIRECT, HANG: 4}).start().fails()

@@ -1,5 +1,7 @@
 """PyTorch behind the wrappers and launchers that people really use."""
 
+import re
+
 import pytest
 
 from harness import SCRIPTS
@@ -125,3 +127,39 @@ def test_after_torchruns_restart_the_last_attempt_gives_the_cause(cluster, own):
     reason = cluster({**files, "t.py": script}, given, hosts=1).start().fails()
     assert reason.startswith("algo-1 rank 0: ")
     assert "was killed by SIGABRT in <module> (t.py:3)" in reason.splitlines()[0], reason
+
+
+TORCH = {
+    "sagemaker_launcher_distribution": "torch_distributed",
+    "sagemaker_launcher_rank_tags": True,
+}
+
+
+@pytest.mark.parametrize(
+    "entry, given, hosts",
+    [
+        (f"exec {PYTHON}", TORCH, 2),
+        (ACROSS_HOSTS, DIRECT, 2),
+        (f"exec {PYTHON}", {"spawn": 2}, 1),
+    ],
+    ids=["torchrun", "the script's torchrun", "mp.spawn"],
+)
+def test_a_collective_that_times_out_names_the_stuck_rank(cluster, entry, given, hosts):
+    job = started(cluster, entry, {**given, "then": "stuck"}, hosts)
+    reason = job.fails()
+    assert "Timed out" in reason.splitlines()[0], reason
+    assert "\nAt that moment, rank 1 on algo-1 was in read_from_nfs (torch_trainer.py:" in reason
+    assert "Stack of rank 1" in job.outputs["algo-1"].text
+    assert ("[rank 0] " in job.logs) == (given is TORCH)
+
+
+def test_a_stuck_loaders_worker_is_shown_under_its_rank(cluster):
+    job = cluster(TRAINER, {**DIRECT, "then": "stuck-loader"}).start()
+    assert re.search(
+        r"rank 1 on algo-1 was in train .*, and its data loader's worker in read_from_nfs",
+        job.fails(),
+    )
+    (group,) = job.report("algo-1")["attempts"][0]["stacks"][0]["groups"]
+    assert group["members"] == ["rank 1"]
+    assert re.search(r"A worker process of it:\n.* in _worker_loop\n", group["stack"]), group
+    assert group["stack"] in job.outputs["algo-1"].text

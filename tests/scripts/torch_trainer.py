@@ -2,6 +2,7 @@
 
 import argparse
 import ctypes
+import datetime
 import os
 import signal
 import time
@@ -27,8 +28,12 @@ class Samples(torch.utils.data.IterableDataset):
         if options.then == "bad-sample" and is_culprit():
             raise KeyError("no such label")
         if options.then == "stuck-loader" and is_culprit():
-            time.sleep(200)
+            read_from_nfs()
         return 1
+
+
+def read_from_nfs():
+    time.sleep(200)
 
 
 def is_culprit():
@@ -39,17 +44,19 @@ def note_stop(*_):
     stops.append(1)
 
 
-def step(batch):
+def step(batch, group):
     if is_culprit() and options.then == "raise":
         raise ValueError("the loss is not a number")
     if is_culprit() and options.then == "segfault":
         ctypes.string_at(0)
     if is_culprit() and options.then == "leave":
         raise SystemExit
+    if is_culprit() and options.then == "stuck":
+        read_from_nfs()
     # Every rank must save at the same step.
     stopping = torch.tensor(len(stops))
     if dist.is_initialized():
-        dist.all_reduce(stopping, dist.ReduceOp.MIN)
+        dist.all_reduce(stopping, dist.ReduceOp.MIN, group)
     return stopping.item()
 
 
@@ -61,12 +68,17 @@ def train(rank=None):
         signal.signal(signal.SIGTERM, note_stop)
     if "RANK" in os.environ:
         dist.init_process_group("gloo")
+    group = None
+    if options.then.startswith("stuck"):
+        # The ranks may have come up far apart.
+        dist.barrier()
+        group = dist.new_group(timeout=datetime.timedelta(seconds=4))
     loader = torch.utils.data.DataLoader(Samples(), num_workers=1, multiprocessing_context="fork")
     batches = iter(loader)
-    step(next(batches))
+    step(next(batches), group)
     print("underway")
     try:
-        while not step(next(batches)):
+        while not step(next(batches), group):
             time.sleep(0.05)
     finally:
         print("leaving the loop")

@@ -12,6 +12,7 @@ from typing import Callable, Sequence
 from trainlaunch.diagnosis.places import Place
 from trainlaunch.diagnosis.tracebacks import Frame, is_users
 from trainlaunch.model.events import StackGroup
+from trainlaunch.model.record import Record
 
 _COLLECTIVE = (
     r"(?i)all_?(reduce|gather|to_?all)|reduce_scatter|barrier|broadcast|bcast|synchronize"
@@ -20,15 +21,18 @@ _COLLECTIVE = (
 
 
 @dataclass(frozen=True)
-class Stack:
+class Stack(Record):
     pid: int
     rank: int | None
     #: Its working directory, from which paths may be relative.
     directory: str
     #: The main thread is last.
     threads: Sequence[Sequence[Frame]]
-    #: For a data loader's or a pool's worker: the Python that it works for.
-    owner: int | None = None
+    #: The nearest Python above it.
+    parent: int | None = None
+    #: A data loader's or a pool's.
+    is_worker: bool = False
+    waits_for_child: bool = False
 
 
 @dataclass(frozen=True)
@@ -39,9 +43,12 @@ class Inspection:
 
 def inspection_of(stacks: Sequence[Stack], mask: Callable[[str], str]) -> Inspection:
     pids = {stack.pid for stack in stacks}
-    mains = [stack for stack in stacks if stack.owner not in pids]
+    mains = [stack for stack in stacks if not (stack.is_worker and stack.parent in pids)]
+    parents = {stack.parent for stack in mains}
+    mains = [stack for stack in mains if not (stack.pid in parents and _only_waits(stack))]
     workers = {
-        main.pid: [_work(s) for s in stacks if s.owner == main.pid and _work(s)] for main in mains
+        main.pid: [_work(s) for s in stacks if s.is_worker and s.parent == main.pid and _work(s)]
+        for main in mains
     }
     alike: dict[str, list[str]] = {}
     for stack in mains:
@@ -52,7 +59,7 @@ def inspection_of(stacks: Sequence[Stack], mask: Callable[[str], str]) -> Inspec
         name = f"process {stack.pid}" if stack.rank is None else f"rank {stack.rank}"
         alike.setdefault(mask(text), []).append(name)
     groups = [StackGroup(tuple(names), text) for text, names in alike.items()]
-    # Launchers and helpers get no place. A rank's helpers have its number, but start after it.
+    # Libraries' helpers get no place. A rank's helpers have its number, but start after it.
     own = [stack for stack in mains if any(is_users(frame.path) for frame in stack.threads[-1])]
     places = [_locate(stack, workers[stack.pid], mask) for stack in own or mains]
     ranks = {place.rank: place for place in reversed(places) if place.rank is not None}
@@ -60,6 +67,12 @@ def inspection_of(stacks: Sequence[Stack], mask: Callable[[str], str]) -> Inspec
         tuple(sorted(groups, key=lambda group: len(group.members))),
         tuple([ranks[rank] for rank in sorted(ranks)] or places),
     )
+
+
+def _only_waits(stack: Stack) -> bool:
+    """As a wrapper or a launcher does."""
+    launcher = r"/distributed/elastic/|/torch/multiprocessing/spawn|/deepspeed/launcher/"
+    return stack.waits_for_child or bool(re.search(launcher, _listing(stack.threads[-1][-5:])))
 
 
 def _listing(frames: Sequence[Frame]) -> str:

@@ -98,8 +98,14 @@ class Surveyor:
                 is_worker = state.is_worker or any(
                     frame.function == "_worker_loop" for frame in threads[-1]
                 )
-                owner = _owner(started.pid, pids) if is_worker else None
-                found.append(Stack(started.pid, state.rank, started.directory, threads, owner))
+                stack = Stack(started.pid, state.rank, started.directory, threads)
+                found.append(
+                    stack.replace(
+                        parent=_python_above(started.pid, pids),
+                        is_worker=is_worker,
+                        waits_for_child=_waits_for_child(started.pid, threads[-1]),
+                    )
+                )
         return found
 
     def _describe(
@@ -139,9 +145,9 @@ class Surveyor:
         )
 
 
-def _owner(worker: int, pythons: set[int]) -> int | None:
+def _python_above(pid: int, pythons: set[int]) -> int | None:
     with contextlib.suppress(psutil.Error):
-        for parent in psutil.Process(worker).parents():
+        for parent in psutil.Process(pid).parents():
             if parent.pid in pythons and "multiprocessing.forkserver" not in str(parent.cmdline()):
                 return parent.pid
     return None
