@@ -39,6 +39,22 @@ print(json.dumps([job.plan().tasks[0].argv[-2:], outcome.succeeded, outcome.exit
     assert not (job.base / "output").exists()
 
 
+def test_an_outcome_has_every_attempts_failures_and_events(solo):
+    code = """
+import json, pickle, trainlaunch
+outcome = pickle.loads(pickle.dumps(trainlaunch.Job(trainlaunch.Environment.load()).run()))
+ends = [[e.attempt, e.status] for e in outcome.events if type(e).__name__ == "ProcessEnded"]
+print(json.dumps([outcome.succeeded, [failure.summary for failure in outcome.failures], ends]))
+"""
+    script = "import os; 1 / int(os.environ['SM_RESTART_COUNT'])"
+    job = solo({"t.py": script}, {"sagemaker_launcher_max_restarts": 1})
+    assert job.run(argv=[sys.executable, "-c", code]).printed() == [
+        True,
+        ["ZeroDivisionError: division by zero"],
+        [[0, 1], [1, 0]],
+    ]
+
+
 def test_a_runner_that_is_passed_in_ties_the_hosts_that_it_needs(cluster):
     """No switch is on, so AWS's description of the job has no distribution hosts."""
     script = """
