@@ -50,16 +50,19 @@ images: test-setup
 	$(TOX) -e images -- --all-images
 
 chaos: test-setup
-	$(TOX) -e torch -- --collect-only --quiet tests/cluster/test_chaos.py
+	$(TOX) -e torch -- --version
 	$(ENVS)/torch/bin/python tests/chaos.py 200
 
 benchmarks: test-setup
-	$(TOX) -e original,core,mxnet,tensorflow,torch --notest
-	@for name in one_host idle fetch install sync mpi_hello mpi_output mpi_failure link; do \
+	$(TOX) -e original
+	$(TOX) -e core,mxnet,tensorflow,torch -- --version
+	@for name in one_host relay idle fetch install sync mpi_hello mpi_output mpi_failure link; do \
 		$(ENVS)/core/bin/python benchmarks/$$name.py || exit; done
 	$(ENVS)/mxnet/bin/python benchmarks/frameworks.py mxnet
 	$(ENVS)/tensorflow/bin/python benchmarks/frameworks.py mirrored master chief
 	$(ENVS)/torch/bin/python benchmarks/frameworks.py ddp
+	$(ENVS)/torch/bin/python benchmarks/restart.py
+	$(ENVS)/torch/bin/python benchmarks/ddp_steps.py
 
 check-setup: $(TOX)
 	@scripts/install-packages $(MPI_PACKAGES) $(BUILD_PACKAGES)

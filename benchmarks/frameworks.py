@@ -7,7 +7,7 @@ import shlex
 import sys
 from functools import partial
 
-from timing import medians, original_train, report, time_job
+from timing import LEADER, medians, original_train, report, time_job
 from harness import TRAIN
 from training import example
 from trainlaunch import EntryPoint, Environment, Facts, choose_runner
@@ -29,7 +29,7 @@ PATHS = {"SM_CHANNEL_TRAIN": "/opt/ml/input/data/train", "SM_MODEL_DIR": "/opt/m
 
 def by_hand(script, hyperparameters, host):
     """A shell script that starts the plan's own processes. Only the leader's end is timed."""
-    resources = {"current_host": host, "hosts": ["algo-1", "algo-2"]}
+    resources = {"current_host": host, "hosts": [LEADER, "algo-1"]}
     env = Environment.load(
         {}, resource_config=resources, input_data_config={}, hyperparameters=hyperparameters
     )
@@ -48,7 +48,7 @@ def by_hand(script, hyperparameters, host):
     if plan.ranks:
         argv = plan.ranks.engine.argv
         lines.append(line(plan.ranks.engine, [*argv[: argv.index("--no_python")], script]))
-    return ["sh", "-c", "\n".join(lines if host == "algo-1" else [*lines, "sleep 600"])]
+    return ["sh", "-c", "\n".join(lines if host == LEADER else [*lines, "sleep 600"])]
 
 
 def check(job):
@@ -62,9 +62,7 @@ if __name__ == "__main__":
         timed = partial(time_job, example(script), hyperparameters, 2, check=check)
         contenders = {
             "trainlaunch": partial(timed, lambda host: [TRAIN]),
-            "by hand": partial(
-                timed, partial(by_hand, script, hyperparameters), awaited=["algo-1"]
-            ),
+            "by hand": partial(timed, partial(by_hand, script, hyperparameters), awaited=[LEADER]),
         }
         if container:
             module = {"SAGEMAKER_TRAINING_MODULE": f"sagemaker_{container}_container.training:main"}

@@ -33,7 +33,7 @@ if __name__ == "__main__":
             for name, (given, hosts, argv) in cases.items()
         }
         for job in jobs.values():
-            job.wait_for("underway", hosts=["algo-1"])
+            job.wait_for("underway", hosts=job.order[:1])
         time.sleep(2)
         before = {name: [nanoseconds(job, h) for h in job.names] for name, job in jobs.items()}
         time.sleep(SECONDS)

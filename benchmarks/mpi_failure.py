@@ -3,13 +3,12 @@
 import contextlib
 import re
 import subprocess
-import sys
 import time
 from functools import partial
 
-from timing import medians, original_train, report, started_job
+from timing import LEADER, medians, original_train, report, started_job
 from harness import TRAIN
-from mpi_hello import OPTIONS
+from mpi_hello import bare_mpirun
 
 HOSTS, GIVE_UP = 8, 60
 SCRIPT = """
@@ -27,7 +26,7 @@ def measure(command, awaited=None, variables=None):
     with started_job(
         {"t.py": SCRIPT}, {"sagemaker_mpi_enabled": True}, HOSTS, command, variables
     ) as job:
-        hosts = [job.hosts[name].process for name in awaited or job.names]
+        hosts = [job.hosts[name].process for name in awaited or job.order]
         assert hosts[0].wait() != 0
         with contextlib.suppress(subprocess.TimeoutExpired):
             deadline = time.monotonic() + GIVE_UP
@@ -38,16 +37,11 @@ def measure(command, awaited=None, variables=None):
         return ended - float(re.search(r"failing at\D*([\d.]+)", logs)[1])
 
 
-def bare(host):
-    names = ",".join(f"algo-{n + 1}" for n in range(HOSTS))
-    mpirun = ["mpirun", "--host", names, *OPTIONS.split(), sys.executable, "-m", "mpi4py", "t.py"]
-    return mpirun if host == "algo-1" else ["sleep", "600"]
-
-
 if __name__ == "__main__":
+    bare = partial(bare_mpirun, HOSTS, ["-m", "mpi4py", "t.py"])
     contenders = {
         "trainlaunch": partial(measure, lambda host: [TRAIN]),
-        "bare mpirun": partial(measure, bare, ["algo-1"], {"SSHD_UP": "1"}),
+        "bare mpirun": partial(measure, bare, [LEADER], {"SSHD_UP": "1"}),
         "original": partial(measure, lambda host: original_train()),
     }
     report(

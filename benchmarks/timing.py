@@ -13,6 +13,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 
 from harness import ORIGINAL, ClusterJob, write_files
 
+LEADER = "algo-2"
 # Each host is fully built and waiting before the clock starts, as a container would be.
 # The original writes to /tmp and /etc/environment, and needs the image to bring SSH keys.
 _GATE = """
@@ -80,7 +81,7 @@ def medians(contenders, rounds, steady=("original",)):
     for number in range(rounds):
         for name, measure in contenders.items():
             # The original is slow and steady: it spends its time in fixed sleeps.
-            if name not in steady or number < max(1, rounds // 3):
+            if name not in steady or number < max(1, min(rounds // 3, 2)):
                 times[name].append(measure())
     return {name: statistics.median(values) for name, values in times.items()}
 

@@ -51,7 +51,7 @@ def test_mpi(load):
     assert engine(planned).startswith(
         "mpirun --host algo-1:8,algo-2:8 -np 16 --allow-run-as-root --display-map --bind-to none --map-by slot "
         "--mca btl_tcp_if_include eth0 --mca oob_tcp_if_include eth0 --mca plm_rsh_no_tree_spawn 1 --mca pml ob1 "
-        "--mca btl '^openib' --mca orte_abort_on_non_zero_status 1 --mca btl_vader_single_copy_mechanism none"
+        "--mca btl '^openib,ofi' --mca orte_abort_on_non_zero_status 1 --mca btl_vader_single_copy_mechanism none"
     )
     expected = {
         "NCCL_SOCKET_IFNAME": "eth0",

@@ -30,6 +30,8 @@ class Facts(Record):
     private_dir: str = ""
     leader_address: str = ""
     bucket_region: str = ""
+    #: An EFA or another RDMA device.
+    has_fabric: bool = False
 
 
 @dataclass(frozen=True)

@@ -113,11 +113,13 @@ class MPIRunner(DistributedRunner):
                 else ["-localhost", env.leader]
             )
             return [*words, ["-launcher", "ssh"], ["-launcher-exec", ssh], way_back]
+        has_fabric = facts.has_fabric or probes.instance_type(env) in probes.EFA_INSTANCES
         parameters = {
             **probes.interface_defaults(env, facts, "btl_tcp_if_include", "oob_tcp_if_include"),
             "plm_rsh_no_tree_spawn": "1",
             "pml": "ob1",
-            "btl": "^openib",
+            # Looking for a fabric that is not there takes libfabric over a second.
+            "btl": "^openib" if has_fabric else "^openib,ofi",
             "orte_abort_on_non_zero_status": "1",
             "btl_vader_single_copy_mechanism": "none",
             # The job's names may have domains. The machine's own has one that must be cut off.
