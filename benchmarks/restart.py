@@ -10,7 +10,7 @@ HOSTS = 4
 SCRIPT = """
     import os, time
     if os.path.exists("/opt/ml/began"):
-        print("again at", time.time(), flush=True)
+        print(f"again at {time.time()}", flush=True)
         time.sleep(600)
     open("/opt/ml/began", "w")
     import torch.distributed as dist
@@ -18,7 +18,7 @@ SCRIPT = """
     dist.barrier()
     if dist.get_rank() == 2:
         time.sleep(1)
-        print("failing at", time.time(), flush=True)
+        print(f"failing at {time.time()}", flush=True)
         raise ValueError
     dist.barrier()
 """
