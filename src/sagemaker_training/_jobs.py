@@ -18,6 +18,7 @@ from trainlaunch.model.errors import LaunchError
 from trainlaunch.model.events import Event, ProcessStarted, TasksStarted
 from trainlaunch.model.outcome import Failure, Outcome
 from trainlaunch.model.plan import Command
+from trainlaunch.platforms.toolkit import Toolkit
 from trainlaunch.runners.base import ProcessRunner, Runner
 
 
@@ -27,7 +28,7 @@ def load(
     resources: Mapping[str, Any] | None = None,
 ) -> Environment:
     """The job as the files give it, with the caller's changes."""
-    return Environment.load(
+    return Toolkit().load(
         {**os.environ, environment.BASE_PATH_ENV: environment.base_dir, **(variables or {})},
         resource_config={**environment.read_resource_config(), **(resources or {})},
         hyperparameters=environment._encode(
@@ -153,8 +154,8 @@ class JobProcess:
 def command_job(command: Command, variables: Mapping[str, str] | None = None) -> JobProcess:
     """Any one command, with or without a job in ``/opt/ml``."""
     host = os.environ.get("CURRENT_HOST") or "localhost"
-    env = Environment.load(
-        os.environ if variables is None else variables,
+    env = Toolkit().load(
+        dict(os.environ if variables is None else variables),
         resource_config={"current_host": host, "hosts": [host]},
         input_data_config={},
         hyperparameters={},

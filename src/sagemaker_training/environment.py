@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any, Mapping
 
 from sagemaker_training import mapping
 from trainlaunch.model import arguments as _arguments
-from trainlaunch.model import environment as _core
 from trainlaunch.model import hyperparameters as _hyperparameters
 from trainlaunch.model.settings import Settings as _Settings
 from trainlaunch.platforms import config_files as _files
 from trainlaunch.platforms import toolkit_variables as _exports
 from trainlaunch.platforms.settings import load_settings as _load_settings
 from trainlaunch.platforms.toolkit import SWITCHES as _SWITCHES
+from trainlaunch.platforms.toolkit import Toolkit as _Toolkit
 from trainlaunch.system import devices as _devices
 from trainlaunch.system import programs as _programs
 
@@ -144,7 +144,7 @@ class Environment(mapping.MappingMixin):
         hyperparameters: Mapping[str, Any] | None = None,
     ) -> None:
         given = hyperparameters or read_hyperparameters()
-        self._core = _core.Environment.load(
+        self._core = _Toolkit().load(
             {**os.environ, BASE_PATH_ENV: base_dir},
             resource_config=resource_config or None,
             input_data_config=input_data_config or None,
@@ -203,7 +203,7 @@ class Environment(mapping.MappingMixin):
 def _add_properties() -> None:
     """The names come from describing an empty job, so that the core alone lists them."""
     resources = {"current_host": "host", "hosts": ["host"]}
-    empty = _core.Environment.load(
+    empty = _Toolkit().load(
         {"PATH": os.devnull}, resource_config=resources, input_data_config={}, hyperparameters={}
     )
 

@@ -35,11 +35,24 @@ _LONGEST_LOGGED = 4000
 
 def staged_entry_point(env: Environment, code: str) -> EntryPoint:
     """``code`` is where it can be looked at, which in a dry run is not where it would run."""
-    name = _program(env)
-    kind = entry_points.kind_of(name, code)
-    launch = entry_points.launch_arguments(name, kind, code)
-    arguments, variables = env.platform.script_arguments(env), env.platform.script_variables(env)
-    return EntryPoint(name, kind, env.code_dir, launch, tuple(arguments), variables, env.variables)
+    platform = env.platform
+    name, kind = _name_and_kind(env, code)
+    if command := env.option("command").text():
+        launch: Sequence[str] = ("/bin/bash", "-e", "-c", command)
+    else:
+        if kind == "package" and not platform.runs_packages and name.endswith(".py"):
+            kind = "script"
+        launch = entry_points.launch_arguments(name, kind, code)
+    arguments, variables = tuple(platform.script_arguments(env)), platform.script_variables(env)
+    entry = EntryPoint(name, kind, env.code_dir, launch, arguments, variables, env.variables)
+    return entry.replace(omitted=platform.omitted_defaults)
+
+
+def _name_and_kind(env: Environment, code: str) -> tuple[str, str]:
+    if env.option("command").text():
+        return "the command", "executable"
+    name = entry_points.check_name(env.program, env.code_dir, env.option("program").key)
+    return name, entry_points.kind_of(name, code)
 
 
 @dataclass(frozen=True)
@@ -94,16 +107,14 @@ def preview(env: Environment, runner: Runner, parts: Parts) -> tuple[list[Comman
             return commands, Plan()
 
 
-def _program(env: Environment) -> str:
-    return entry_points.check_name(env.program, env.code_dir, env.option("program").key)
-
-
 def _fetch_step(env: Environment) -> Command | None:
-    return steps.fetch_step(env, _program(env))
+    if env.option("command").text() and not env.option("source").text():
+        return None
+    return steps.fetch_step(env, _name_and_kind(env, env.code_dir)[0])
 
 
 def _install_steps(env: Environment, parts: Parts, code: str) -> list[Step]:
-    kind = entry_points.kind_of(_program(env), code)
+    kind = _name_and_kind(env, code)[1]
     if parts.entry_point is staged_entry_point:
         # A misspelt name should not wait for pip.
         staged_entry_point(env, code)

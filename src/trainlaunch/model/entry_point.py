@@ -24,11 +24,14 @@ class EntryPoint(Record):
     inherited: Mapping[str, str] = field(default_factory=dict, repr=False)
     #: A framework's defaults, which yield to the user's variables and to a runner's defaults.
     defaults: Mapping[str, str] = field(default_factory=dict)
+    #: Variables that get no default.
+    omitted: Sequence[str] = ()
 
     def with_defaults(self, defaults: Mapping[str, str]) -> dict[str, str]:
         """The job's variables, and each default that the user has not set."""
         merged = {**self.defaults, **defaults}
-        unset = {name: value for name, value in merged.items() if name not in self.inherited}
+        settled = {*self.inherited, *self.omitted}
+        unset = {name: value for name, value in merged.items() if name not in settled}
         return {**unset, **self.env}
 
     def command(

@@ -92,7 +92,7 @@ class Environment(Record):
 
     @property
     def code_dir(self) -> str:
-        return os.path.join(self.base_dir, "code")
+        return self.platform.code_dir(self)
 
     @property
     def model_dir(self) -> str:
@@ -211,9 +211,9 @@ class Environment(Record):
         """
         chosen = self.distribution_groups
         if not self.instance_groups or not (chosen or self.distributions):
-            return self.hosts
+            return self.platform.in_order(self.hosts)
         groups = [group for group in self.instance_groups if group.name in chosen]
-        return tuple(host for group in groups for host in group.hosts)
+        return self.platform.in_order([host for group in groups for host in group.hosts])
 
     @property
     def leader(self) -> str:
@@ -225,4 +225,4 @@ class Environment(Record):
 
     def _for_script(self) -> dict[str, Any]:
         raw = self.raw_hyperparameters
-        return {name: raw[name] for name in raw if self.platform.is_for_script(name)}
+        return {name: raw[name] for name in raw if self.platform.is_for_script(self, name)}

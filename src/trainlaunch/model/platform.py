@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Callable, ClassVar, Mapping, Protocol
+from typing import TYPE_CHECKING, Any, Callable, ClassVar, Mapping, Protocol, Sequence
 
 from trainlaunch.model.hyperparameters import to_integer
 from trainlaunch.model.outcome import Failure
@@ -54,6 +54,10 @@ class Platform(Record, abc.ABC):
     usual_base_dir: ClassVar[str]
     #: How long after a stop the platform kills the host.
     seconds_until_kill: ClassVar[float]
+    #: Whether a script beside a setup.py runs as a module of that package.
+    runs_packages: ClassVar[bool] = True
+    #: Variables that runners set by default, and that a script would not otherwise get here.
+    omitted_defaults: ClassVar[Sequence[str]] = ()
 
     @abc.abstractmethod
     def load(
@@ -72,6 +76,14 @@ class Platform(Record, abc.ABC):
     def results(self, variables: Mapping[str, str]) -> Results: ...
 
     @abc.abstractmethod
+    def code_dir(self, env: Environment) -> str:
+        """Where the code is, or will be fetched to. The script starts there."""
+
+    @abc.abstractmethod
+    def in_order(self, hosts: Sequence[str]) -> tuple[str, ...]:
+        """Takes hosts in their groups' order, and gives the order of their ranks."""
+
+    @abc.abstractmethod
     def option(self, env: Environment, name: str) -> Option:
         """Takes the launcher's name for it, such as ``processes_per_host``."""
 
@@ -80,7 +92,7 @@ class Platform(Record, abc.ABC):
         """Those that the job switches on, highest priority first."""
 
     @abc.abstractmethod
-    def is_for_script(self, hyperparameter: str) -> bool: ...
+    def is_for_script(self, env: Environment, hyperparameter: str) -> bool: ...
 
     @abc.abstractmethod
     def framework_parameters(self, env: Environment) -> dict[str, Any]: ...

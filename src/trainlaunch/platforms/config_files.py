@@ -28,7 +28,7 @@ def base_directory(variables: Mapping[str, str]) -> str:
 def read(base_dir: str, name: str) -> dict[str, Any]:
     """One file's content, which is empty if there is no such file."""
     path = _path(base_dir, name)
-    return _load(path) if os.path.lexists(path) else {}
+    return read_object(path) if os.path.lexists(path) else {}
 
 
 def read_resources(base_dir: str, variables: Mapping[str, str]) -> dict[str, Any]:
@@ -46,7 +46,7 @@ def read_more_hyperparameters(base_dir: str, setting: str) -> dict[str, Any]:
         )
     return {
         name: value if type(value) is _Spelling else json.dumps(value)
-        for name, value in _load(path).items()
+        for name, value in read_object(path).items()
     }
 
 
@@ -87,7 +87,7 @@ def _path(base_dir: str, name: str) -> str:
     return os.path.join(base_dir, "input", "config", name)
 
 
-def _load(path: str) -> dict[str, Any]:
+def read_object(path: str) -> dict[str, Any]:
     try:
         with open(path, "rb") as file:
             if os.fstat(file.fileno()).st_size > LARGEST_FILE:

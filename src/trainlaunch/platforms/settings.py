@@ -12,7 +12,11 @@ from trainlaunch.model.settings import Settings, one_of
 from trainlaunch.runners.registry import DISTRIBUTIONS
 
 
-def load_settings(hyperparameters: Mapping[str, Any], variables: Mapping[str, str]) -> Settings:
+def load_settings(
+    hyperparameters: Mapping[str, Any],
+    variables: Mapping[str, str],
+    defaults: Mapping[str, Any] | None = None,
+) -> Settings:
     """Raises LaunchError for an unknown name or a bad value."""
     if PREFIX + "secret" in map(str.lower, hyperparameters):
         raise LaunchError(
@@ -29,4 +33,5 @@ def load_settings(hyperparameters: Mapping[str, Any], variables: Mapping[str, st
                 raise LaunchError(f"{key} is not a setting. {suggest(name, parsers)}")
             if value != "" and decode(value) not in (None, ""):
                 given[name] = key, value
-    return Settings(**{name: parsers[name](*given[name]) for name in given})
+    values = {name: parsers[name](*given[name]) for name in given}
+    return Settings(**{**(defaults or {}), **values})

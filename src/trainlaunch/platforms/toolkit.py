@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from typing import Any, Mapping
+from typing import Any, Mapping, Sequence
 
 from trainlaunch.model import arguments
 from trainlaunch.model import hyperparameters as hp
@@ -90,7 +90,7 @@ class Toolkit(Platform):
         config_files.check_channels(inputs)
         if more := load_settings(raw, variables).hyperparameters_file:
             raw = {**config_files.read_more_hyperparameters(base_dir, more), **raw}
-        settings = load_settings(raw, variables)
+        settings = load_settings(raw, variables, self.default_settings())
         instance_type = resources.get("current_instance_type") or "local"
         env = Environment(
             platform=self,
@@ -115,6 +115,10 @@ class Toolkit(Platform):
             raise config_files.unknown_hosts(base_dir)
         return env
 
+    def default_settings(self) -> dict[str, Any]:
+        """Those that differ from the table's."""
+        return {}
+
     def host_name(self, variables: Mapping[str, str]) -> str:
         try:
             base_dir = config_files.base_directory(variables)
@@ -125,7 +129,16 @@ class Toolkit(Platform):
     def results(self, variables: Mapping[str, str]) -> ResultFiles:
         return ResultFiles(os.path.join(config_files.base_directory(variables), "output"))
 
+    def code_dir(self, env: Environment) -> str:
+        return os.path.join(env.base_dir, "code")
+
+    def in_order(self, hosts: Sequence[str]) -> tuple[str, ...]:
+        return tuple(hosts)
+
     def option(self, env: Environment, name: str) -> Option:
+        if name == "command":
+            # A line for bash, in place of a program. The toolkit has no way to give one.
+            return Option(name)
         if name in _VARIABLES and (env.variables.get(_VARIABLES[name]) or name not in KEYS):
             return Option(_VARIABLES[name], env.variables.get(_VARIABLES[name]) or None)
         return Option(KEYS[name], toolkit_variables.look_up(env, KEYS[name]))
@@ -137,7 +150,7 @@ class Toolkit(Platform):
             if hp.to_switch(key, toolkit_variables.look_up(env, key))
         )
 
-    def is_for_script(self, hyperparameter: str) -> bool:
+    def is_for_script(self, env: Environment, hyperparameter: str) -> bool:
         return not hyperparameter.startswith(PREFIX) and hyperparameter not in RESERVED
 
     def framework_parameters(self, env: Environment) -> dict[str, Any]:

@@ -123,9 +123,14 @@ def sm_variables(
     values.update({f"channel_{name}": path for name, path in channels.items()})
     values.update({f"hp_{name}": value for name, value in typed.items()})
     variables = {f"SM_{name.upper()}": hp.to_variable(value) for name, value in values.items()}
-    # Shells cannot read a name with - or . in it.
-    for name, value in list(variables.items()):
+    return with_shell_names(variables, inherited)
+
+
+def with_shell_names(variables: Mapping[str, str], inherited: Mapping[str, str]) -> dict[str, str]:
+    """Adds a name with _ for each that has - or . in it, which shells cannot read."""
+    extended = dict(variables)
+    for name, value in variables.items():
         alias = name.replace("-", "_").replace(".", "_")
         if alias not in inherited:
-            variables.setdefault(alias, value)
-    return variables
+            extended.setdefault(alias, value)
+    return extended
