@@ -41,7 +41,7 @@ def run_and_report(runner: Runner | None = None, *, init: int | None = None) -> 
     """Returns the exit status, which is 0 only once the success has been recorded."""
     writer = BackgroundLog()
     writer.mask = Masker(os.environ)
-    platform = platforms.detect(os.environ)
+    platform = platforms.for_train(os.environ)
     host, results = platform.host_name(os.environ), platform.results(os.environ)
     timeline: list[Event] = []
     job: Job | None = None
@@ -52,7 +52,7 @@ def run_and_report(runner: Runner | None = None, *, init: int | None = None) -> 
         )
         try:
             raise_file_limit()
-            env = Environment.load()
+            env = platform.load(dict(os.environ))
             writer.mask = masker(env)
             # To `logging`, 0 would mean the root logger's level.
             log.setLevel(max(1, env.log_level))
