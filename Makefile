@@ -17,7 +17,7 @@ FEW_REAL_JOBS = -k "not (openmpi5 or mpich)" tests/cluster/test_mpi.py::test_tra
 	tests/cluster/test_faults.py::test_a_stop_on_one_host_gives_every_rank_its_time \
 	tests/cluster/test_restarts.py::test_mpi
 # The environments of tox.ini that `make test` leaves to `make test-all`.
-OTHERS = oldest,newest,mxnet,torch,tensorflow,tensorflow215,images
+OTHERS = oldest,newest,stock,sdk2,sdk3,mxnet,torch,tensorflow,tensorflow215,images
 
 .PHONY: demo check test test-others test-all lint images chaos benchmarks check-setup test-setup
 

@@ -1,12 +1,15 @@
 import contextlib
+import functools
 import itertools
 import os
 
 import pytest
 
-pytest.register_assert_rewrite("harness", "simulation", "training")
+pytest.register_assert_rewrite("harness", "service", "simulation", "training")
 
-from harness import CACHE, ORIGINAL, ClusterJob, SoloJob, mpi_variables  # noqa: E402
+import submitting  # noqa: E402
+from harness import CACHE, ORIGINAL, ROOT, ClusterJob, SoloJob, mpi_variables  # noqa: E402
+from service import ServiceJob  # noqa: E402
 from trainlaunch import Environment  # noqa: E402
 
 with contextlib.suppress(ImportError):
@@ -58,6 +61,25 @@ def solo(tmp_path):
 @pytest.fixture
 def cluster(tmp_path):
     yield from _factory(ClusterJob, tmp_path)
+
+
+@pytest.fixture(scope="session")
+def submitted(tmp_path_factory):
+    """submitted(SDK, PROGRAM) gives the jobs of a file in tests/sdk/programs, by name."""
+
+    def submitted(sdk, name):
+        require(submitting.python_of(sdk))
+        return submitting.capture_once(
+            sdk, ROOT / f"tests/sdk/programs/{name}.py", tmp_path_factory
+        )
+
+    return submitted
+
+
+@pytest.fixture
+def service(tmp_path, s3):
+    for make in _factory(ServiceJob, tmp_path):
+        yield functools.partial(make, s3=s3)
 
 
 @pytest.fixture
