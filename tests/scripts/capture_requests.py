@@ -13,10 +13,13 @@ from pathlib import Path
 
 import boto3
 import botocore.handlers
+import jsonschema
 from moto import mock_aws
 
 program, directory = sys.argv[1], Path(sys.argv[2])
 assert [name for _, name in socket.if_nameindex()] == ["lo"], "there may be a route out"
+# Version 3 would check its config file's unchanging schema ten times for each job, in 1.5 s.
+jsonschema.Draft202012Validator.check_schema = lambda schema: None
 requests = []
 
 
