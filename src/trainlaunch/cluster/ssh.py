@@ -5,10 +5,9 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import pwd
 import shlex
 import sys
-from typing import Mapping, Sequence
+from typing import TYPE_CHECKING, Mapping, Sequence
 
 from trainlaunch.cluster import session
 from trainlaunch.cluster.messages import Member
@@ -17,6 +16,9 @@ from trainlaunch.model.errors import LaunchError, apt_line, missing_program
 from trainlaunch.model.plan import Command, Ssh
 from trainlaunch.model.platform import Network
 from trainlaunch.system.programs import find_program
+
+if TYPE_CHECKING:
+    import pwd
 
 # The post-quantum default of OpenSSH 9 costs a tenth of a second for each login.
 _KEY_EXCHANGE = "ecdh-sha2-nistp256"
@@ -198,6 +200,9 @@ def _is_login_shell(shell: str) -> bool:
 
 
 def _current_user() -> pwd.struct_passwd:
+    # Windows has none, and `attach` imports the runners there for their names.
+    import pwd
+
     try:
         return pwd.getpwuid(os.geteuid())
     except KeyError:
