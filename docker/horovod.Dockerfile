@@ -33,5 +33,8 @@ COPY --from=horovod /wheels /opt/horovod
 RUN pip install --no-cache-dir /opt/horovod/*.whl
 COPY --from=launcher /wheels /opt/trainlaunch
 RUN pip install --no-cache-dir /opt/trainlaunch/*.whl
+# SDK 3 replaces the entry point with bash, which reads this file first.
+COPY src/trainlaunch/platforms/hook.sh /opt/trainlaunch/hook.sh
+ENV TRAINLAUNCH_BASH_ENV=${BASH_ENV} BASH_ENV=/opt/trainlaunch/hook.sh
 ENTRYPOINT ["train"]
 RUN train doctor mpi leader

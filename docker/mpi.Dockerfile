@@ -18,5 +18,8 @@ ARG PACKAGES="mpi4py>=4.1 numpy"
 RUN pip install --no-cache-dir ${PACKAGES}
 COPY --from=launcher /wheels /opt/trainlaunch
 RUN pip install --no-cache-dir /opt/trainlaunch/*.whl
+# SDK 3 replaces the entry point with bash, which reads this file first.
+COPY src/trainlaunch/platforms/hook.sh /opt/trainlaunch/hook.sh
+ENV TRAINLAUNCH_BASH_ENV=${BASH_ENV} BASH_ENV=/opt/trainlaunch/hook.sh
 ENTRYPOINT ["train"]
 RUN train doctor mpi leader

@@ -96,6 +96,10 @@ class Engine:
     def podman(self, *arguments):
         return _run(*self._podman, *arguments, env=self._variables)
 
+    def run(self, image, program, *arguments):
+        options = ("--rm", "--pull=never", "--network=none", *_LIMITS, "--entrypoint", program)
+        return self.podman("run", *options, image, *arguments)
+
     def attach(self, container):
         """Starts the container. The process carries its output, and ends with its status."""
         return subprocess.Popen(
@@ -189,7 +193,12 @@ class ContainerJob:
     def path(self, host, *parts):
         return self.directory.joinpath(host, *parts)
 
-    def start(self):
+    def start(self, entrypoint=None, *arguments):
+        command = (
+            ("--entrypoint", entrypoint, self.image, *arguments)
+            if entrypoint
+            else (self.image, "train")
+        )
         podman = self.engine.podman
         self._network = podman("network", "create", "--internal", "--disable-dns")
         (subnet,) = json.loads(podman("network", "inspect", self._network))[0]["subnets"]
@@ -204,7 +213,7 @@ class ContainerJob:
                 *("--hostname", "aws", "--volume", f"{self.path(name)}:/opt/ml"),
                 *("--env", "AWS_EC2_METADATA_DISABLED=true", "--env", "TRAINING_JOB_NAME=test-job"),
                 # Ends the container even if pytest is killed.
-                *("--timeout", str(3 * PATIENCE), self.image, "train"),
+                *("--timeout", str(3 * PATIENCE), *command),
             )
             self._clients[name] = self.engine.attach(self._containers[name])
             self.outputs[name] = Output(self._clients[name].stdout)

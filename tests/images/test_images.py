@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import EXAMPLES, ROOT
+from harness import EXAMPLES, ROOT, write_files
 from training import COLLECTIVE, DESCENT, EXACT, assert_all_saved, assert_trained, example
 
 # A test's first use of an image builds it.
@@ -94,6 +94,33 @@ def test_podman_stop_lets_the_script_checkpoint(containers, image, name):
     job.wait_for("waiting for the stop")
     job.stop("algo-1")
     assert_all_saved(job, 1)
+
+
+@pytest.mark.parametrize("name", ["base", "dlc", "mpi"])
+def test_a_model_trainers_job_gets_its_stop(containers, image, name):
+    """tests/sdk has the real SDK. This shows that the image has the hook in place."""
+    job = containers(image(name), {"t.py": ""}, hosts=1)
+    source_code = json.dumps({"source_dir": "src", "entry_script": "t.py"})
+    files = {"code/t.py": SAVES_ON_STOP, "sm_drivers/sourcecode.json": source_code}
+    write_files(job.path("algo-1", "input/data"), files)
+    write_files(job.path("algo-1", "input/config"), {"hyperparameters.json": "{}"})
+    script = "/opt/ml/input/data/sm_drivers/sm_train.sh"
+    job.start("/bin/bash", "-c", f"chmod +x {script} && {script}")
+    job.wait_for("waiting for the stop")
+    job.stop("algo-1")
+    assert_all_saved(job, 1)
+
+
+def test_the_swap_keeps_what_the_entry_point_gave(containers, image):
+    script = "import os, socket; print('found', socket.gethostname(), os.environ['TOKENIZERS_PARALLELISM'])"
+    job = containers(image("dlc"), {"t.py": script}, hosts=1).start().succeeds()
+    assert "found algo-1 false" in job.logs
+
+
+def test_the_swap_keeps_the_older_toolkit_and_the_bases_bash_env(engine, image):
+    command = "train doctor && pip show sagemaker-containers && echo from the base: $FROM_THE_BASE"
+    output = engine.run(image("dlc"), "bash", "-c", command)
+    assert "/train, from trainlaunch" in output and "from the base: yes" in output
 
 
 def test_before_the_swap_a_stop_loses_the_checkpoint(containers, image):

@@ -17,7 +17,7 @@ SOURCES = {str(path.relative_to(PACKAGE)): path.read_text() for path in PACKAGE.
 
 @pytest.mark.parametrize(
     "knowledge",
-    [r"/opt/ml", r"(?i)loopback", r"\bsagemaker_(?!training|\w+_container|launcher_\")"],
+    [r"/opt/ml", r"(?i)loopback", r"\bsagemaker_(?!training|containers|\w+_container|launcher_\")"],
 )
 def test_only_the_platforms_know_sagemakers_keys_and_folders_and_loopback(knowledge):
     # The command line describes the platforms to the user.

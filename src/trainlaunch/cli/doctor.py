@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import sys
 from typing import Sequence
 
@@ -13,13 +14,21 @@ from trainlaunch.system import installation
 
 
 def doctor(required: Sequence[str]) -> int:
-    """Fails if the installation is mixed, or one of the ``required`` distributions cannot run."""
+    """Fails if AWS's toolkit is in our way, or a ``required`` distribution cannot run."""
     for name in required:
         if name not in DISTRIBUTIONS:
             raise LaunchError(f"{name} is no distribution. {suggest(name, DISTRIBUTIONS)}")
     if problem := installation.problem():
         raise LaunchError(problem)
-    print(f"trainlaunch {__version__} on Python {sys.version.split()[0]} ({sys.executable})\n")
+    print(f"trainlaunch {__version__} on Python {sys.version.split()[0]} ({sys.executable})")
+    command = shutil.which("train")
+    if not command:
+        print("No `train` is on PATH\n")
+    else:
+        owner = installation.owner_of(command) or "another program"
+        print(f"The `train` on PATH is {command}, from {owner}\n", flush=True)
+        if problem := installation.replaced(command):
+            raise LaunchError(problem)
     env = Environment.load(
         resource_config={"hosts": ["algo-1"]}, input_data_config={}, hyperparameters={}
     )

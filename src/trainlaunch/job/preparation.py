@@ -74,7 +74,9 @@ class Parts:
 
 def make_plan(env: Environment, runner: Runner, parts: Parts, code: str) -> Plan:
     env = runner.amend(env)
-    plan = runner.plan(env, parts.entry_point(env, code), runner.probe(env))
+    entry = parts.entry_point(env, code)
+    entry = entry.replace(env={**env.platform.image_variables(env), **entry.env})
+    plan = runner.plan(env, entry, runner.probe(env))
     if not (plan.tasks or plan.ranks or len(runner.tied_hosts(env)) > 1):
         raise LaunchError(f"{type(runner).__name__} planned no task. Give its Plan one.")
     if not (plan.ssh and plan.ssh.port):

@@ -17,8 +17,10 @@ from trainlaunch.model.environment import CONTAINERS, Environment
 from trainlaunch.model.errors import LaunchError
 from trainlaunch.runners.base import DistributedRunner, ProcessRunner, WrappingRunner
 from trainlaunch.runners.registry import takes_part
+from trainlaunch.system import installation
 from trainlaunch.system.programs import is_installed
 
+_XGBOOST = "sagemaker_xgboost_container"
 # A job that the function runs has the same stop_grace, and knows the better reason.
 _EXTRA_GRACE_SECONDS = 2
 
@@ -28,9 +30,14 @@ class _TiedRunner(DistributedRunner, WrappingRunner):
 
 
 def is_wanted(env: Environment) -> bool:
-    """The work of one of AWS's container packages is ours if that is not installed."""
+    """The work of one of AWS's container packages is ours, unless it would run on our toolkit."""
     package = (env.training_module or "").partition(".")[0]
-    return bool(package) and (package not in CONTAINERS or is_installed(package))
+    if package not in CONTAINERS:
+        return bool(package)
+    if package == _XGBOOST:
+        # With no script it is the built-in algorithm. A script it would run by an older toolkit.
+        return not env.program and is_installed(package)
+    return is_installed(package) and not installation.is_bundle()
 
 
 def module_job(env: Environment, parts: Parts) -> Job:

@@ -17,7 +17,9 @@ from trainlaunch.model.settings import Settings
 CONTAINERS = {
     "sagemaker_mxnet_container": "mxnet",
     "sagemaker_pytorch_container": "pytorch",
+    "sagemaker_sklearn_container": None,
     "sagemaker_tensorflow_container": "tensorflow",
+    "sagemaker_xgboost_container": None,
 }
 _LOG_LEVELS = ("critical", "debug", "error", "fatal", "info", "notset", "warn", "warning")
 

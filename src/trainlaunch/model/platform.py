@@ -84,6 +84,10 @@ class Platform(Record, abc.ABC):
         """Takes hosts in their groups' order, and gives the order of their ranks."""
 
     @abc.abstractmethod
+    def warnings(self, env: Environment) -> list[str]:
+        """About the way in which the job has been started."""
+
+    @abc.abstractmethod
     def option(self, env: Environment, name: str) -> Option:
         """Takes the launcher's name for it, such as ``processes_per_host``."""
 
@@ -102,6 +106,10 @@ class Platform(Record, abc.ABC):
 
     @abc.abstractmethod
     def script_variables(self, env: Environment) -> dict[str, str]: ...
+
+    @abc.abstractmethod
+    def image_variables(self, env: Environment) -> dict[str, str]:
+        """What the image's own start would have given every program of the job."""
 
     @abc.abstractmethod
     def job_variables(self, env: Environment) -> dict[str, str]:

@@ -14,6 +14,9 @@ HYPERPARAMETERS = "hyperparameters.json"
 INPUT_DATA = "inputdataconfig.json"
 RESOURCES = "resourceconfig.json"
 
+#: The channel in which ``attach`` sends trainlaunch itself. The script is not told of it.
+BUNDLE_CHANNEL = "trainlaunch_bundle"
+
 LARGEST_FILE = 16 << 20
 
 _INPUT_MODES = ("File", "FastFile", "Pipe")
@@ -131,8 +134,12 @@ def check_resources(config: Mapping[str, Any]) -> None:
 
 
 def channels_of(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Leaves out keys such as "_comment", whose values describe no channel."""
-    return {name: c or {} for name, c in config.items() if c is None or isinstance(c, dict)}
+    """Leaves out our own, and keys such as "_comment", whose values describe no channel."""
+    return {
+        name: channel or {}
+        for name, channel in config.items()
+        if name != BUNDLE_CHANNEL and (channel is None or isinstance(channel, dict))
+    }
 
 
 def check_channels(config: Mapping[str, Any]) -> None:

@@ -111,10 +111,11 @@ class ModelTrainer(Toolkit):
         return [*driver_variables.to_arguments(env.hyperparameters), *env.settings.args]
 
     def script_variables(self, env: Environment) -> dict[str, str]:
-        return {**self.job_variables(env), **driver_variables.sm_variables(env, self.files)}
+        return driver_variables.sm_variables(env, self.files)
 
-    def job_variables(self, env: Environment) -> dict[str, str]:
-        return {}
+    def image_variables(self, env: Environment) -> dict[str, str]:
+        # The SDK's entry point skips the image's, but a tuning job cannot have the SDK's.
+        return super().image_variables(env) if _is_tuning(env) else {}
 
     def _command(self, env: Environment) -> str | None:
         source_code = self.files.source_code

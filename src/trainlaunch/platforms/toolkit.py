@@ -10,7 +10,7 @@ from trainlaunch.model import hyperparameters as hp
 from trainlaunch.model.environment import Channel, Environment, InstanceGroup
 from trainlaunch.model.errors import LaunchError
 from trainlaunch.model.platform import Option, Platform
-from trainlaunch.platforms import config_files, toolkit_variables
+from trainlaunch.platforms import config_files, stock_images, toolkit_variables
 from trainlaunch.platforms.local import network_of
 from trainlaunch.platforms.result_files import ResultFiles
 from trainlaunch.platforms.settings import load_settings
@@ -135,6 +135,12 @@ class Toolkit(Platform):
     def in_order(self, hosts: Sequence[str]) -> tuple[str, ...]:
         return tuple(hosts)
 
+    def warnings(self, env: Environment) -> list[str]:
+        # With its folders elsewhere, the job is in no container, and PID 1 is not its own.
+        is_container = env.base_dir == self.usual_base_dir
+        warning = stock_images.swallowed_stop() if is_container else None
+        return [warning] if warning else []
+
     def option(self, env: Environment, name: str) -> Option:
         if name == "command":
             # A line for bash, in place of a program. The toolkit has no way to give one.
@@ -175,6 +181,9 @@ class Toolkit(Platform):
             **toolkit_variables.python_path(env),
             "SM_USER_ARGS": hp.to_variable(self.script_arguments(env)),
         }
+
+    def image_variables(self, env: Environment) -> dict[str, str]:
+        return stock_images.entry_point_variables(env)
 
     def job_variables(self, env: Environment) -> dict[str, str]:
         return {

@@ -11,14 +11,20 @@ from trainlaunch.model.environment import Environment
 from trainlaunch.model.errors import LaunchError
 from trainlaunch.runners.base import Facts
 from trainlaunch.runners.probes import probe_host
+from trainlaunch.system import installation
+from trainlaunch.system.programs import find_program, probe
 
 
 def probe_remote(env: Environment, *programs: str) -> Facts:
-    return probe_host(env, *programs).replace(
-        misnamed=socket.gethostname() != env.current_host,
-        hostname_library=_hostname_library(),
-        private_dir=_private_dir(env),
-    )
+    return probe_hostname(env, *programs).replace(private_dir=_private_dir(env))
+
+
+def probe_hostname(env: Environment, *programs: str) -> Facts:
+    misnamed = socket.gethostname() != env.current_host
+    if misnamed and installation.is_bundle() and not _hostname_library():
+        _build_hostname_library(env)
+    facts = probe_host(env, *programs)
+    return facts.replace(misnamed=misnamed, hostname_library=_hostname_library())
 
 
 def hostname_variables(
@@ -27,8 +33,9 @@ def hostname_variables(
     """mpirun and its daemons need the library as much as the ranks do."""
     if not (facts.hostname_library and facts.misnamed):
         return {}
-    others = preload or env.variables.get("LD_PRELOAD")
-    libraries = f"{facts.hostname_library}:{others}" if others else facts.hostname_library
+    libraries = preload or env.variables.get("LD_PRELOAD") or facts.hostname_library
+    if facts.hostname_library not in libraries:
+        libraries = f"{facts.hostname_library}:{libraries}"
     return {"LD_PRELOAD": libraries, "TRAINLAUNCH_HOSTNAME": env.current_host}
 
 
@@ -39,6 +46,17 @@ def _hostname_library() -> str:
         if name.startswith("hostname.") and name.endswith(".so") and not re.search("[ :]", path):
             return path
     return ""
+
+
+def _build_hostname_library(env: Environment) -> None:
+    """A bundle has only the source, because it must fit any architecture."""
+    source = os.path.join(standalone.DIRECTORY, "hostname.c")
+    compiler = find_program("gcc", env.variables) or "cc"
+    # Hosts on one machine share the folder.
+    partial = os.path.join(standalone.DIRECTORY, f"partial-{os.urandom(6).hex()}")
+    argv = [compiler, "-shared", "-fPIC", "-o", partial, source]
+    if probe(argv, env.variables, env.settings.probe_timeout, warn=True) is not None:
+        os.replace(partial, os.path.join(standalone.DIRECTORY, "hostname.so"))
 
 
 def _private_dir(env: Environment) -> str:
