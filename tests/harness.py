@@ -26,7 +26,9 @@ PATIENCE = int(os.environ.get("TRAINLAUNCH_PATIENCE", 120))
 
 # The kernel kills all that is left when a PID 1 exits, which would hide a leftover from us.
 # So by default a shell is PID 1, and it lists what has outlived the launcher.
+# Its trap spares the log the warning about a shell that swallows the stop.
 _WITNESS = """
+trap : TERM
 "$@"
 status=$?
 for process in /proc/[0-9]*; do

@@ -60,7 +60,7 @@ def run_and_report(runner: Runner | None = None, *, init: int | None = None) -> 
                 log.info("%s", line)
             for line in unused_settings(env):
                 log.warning("%s", line)
-            if problem := installation.problem():
+            for problem in filter(None, (installation.problem(), *platform.warnings(env))):
                 log.warning("%s", problem)
             job = job_for(
                 env, runner, Parts(set_up=partial(_set_up, env, results, afterwards), init=init)
