@@ -1,11 +1,16 @@
 """The two build steps that pyproject.toml cannot express."""
 
 import os
+import sys
 
 from setuptools import Extension, setup
 from setuptools.command.build_py import build_py
 
 WATCH_HOOK = "trainlaunch-watch.pth"
+# For LD_PRELOAD, never imported. Optional, so that no compiler is needed.
+HOSTNAME_LIBRARY = Extension(
+    "trainlaunch.standalone.hostname", ["src/trainlaunch/standalone/hostname.c"], optional=True
+)
 
 
 class BuildWithHook(build_py):
@@ -19,12 +24,5 @@ class BuildWithHook(build_py):
 
 setup(
     cmdclass={"build_py": BuildWithHook},
-    # A library for LD_PRELOAD, never imported. Optional, so that no compiler is needed.
-    ext_modules=[
-        Extension(
-            "trainlaunch.standalone.hostname",
-            ["src/trainlaunch/standalone/hostname.c"],
-            optional=True,
-        )
-    ],
+    ext_modules=[HOSTNAME_LIBRARY] if sys.platform == "linux" else [],
 )

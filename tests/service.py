@@ -8,7 +8,7 @@ import socketserver
 import subprocess
 import sys
 import threading
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlparse
 
@@ -18,6 +18,7 @@ from trainlaunch.local.namespaces import NamespaceHosts
 #: An environment with AWS's toolkit and container packages, and no trainlaunch.
 STOCK = CACHE / "tox" / "stock"
 STAND_INS = ROOT / "tests" / "sdk" / "images"
+HOOK = ROOT / "src/trainlaunch/platforms/hook.sh"
 
 _COMPARED = r"SM_(?!RESTART_COUNT|PYTHON_CMD)|NCCL_(?!HOSTID)|MASTER_|(LOCAL_)?(RANK|WORLD_SIZE)$"
 _LISTEN = """
@@ -38,8 +39,33 @@ class Image:
     entrypoint: tuple = ()
     variables: dict = field(default_factory=dict)
 
-    def but(self, **changes):
-        return replace(self, **changes)
+
+def stand_in(kind, programs=STOCK / "bin"):
+    """One of AWS's images. `programs` is the environment that has its Python and its `train`."""
+    scripts = {
+        "huggingface": (STAND_INS / "huggingface", STAND_INS / "pytorch"),
+        "pytorch": (STAND_INS / "pytorch",),
+        "xgboost": (STOCK / "xgboost/bin",),
+    }
+    entrypoints = {
+        "huggingface": (STAND_INS / "huggingface/entry.sh",),
+        "pytorch": ("bash", "-m", "start_with_right_hostname.sh"),
+        "tensorflow": ("bash", "-m", STAND_INS / "tensorflow/entry.sh"),
+    }
+    package = "pytorch" if kind == "huggingface" else kind
+    variables = {
+        "SAGEMAKER_TRAINING_MODULE": f"sagemaker_{package}_container.training:main",
+        "PYTHONDONTWRITEBYTECODE": "1",
+    }
+    return Image((*scripts.get(kind, ()), programs), entrypoints.get(kind, ()), variables)
+
+
+def swapped(kind):
+    """The same after docker/dlc.Dockerfile, with this environment's Python and `train`."""
+    image = stand_in(kind)
+    path = (*Image().path, *image.path[:-1])
+    variables = {**image.variables, "BASH_ENV": HOOK, "PYTHONPATH": STAND_INS / "packages"}
+    return Image(path, ("train",), variables)
 
 
 def assert_same_as_under_the_sdk(service, submission, image):

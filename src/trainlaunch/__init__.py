@@ -1,6 +1,6 @@
 """The launcher that runs inside a training container.
 
-The names in ``__all__`` and the module ``trainlaunch.tf_config`` are the whole public API.
+The names in ``__all__`` and the modules ``tf_config`` and ``sdk`` are the whole public API.
 """
 
 import importlib

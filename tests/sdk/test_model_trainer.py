@@ -7,9 +7,6 @@ import pytest
 from service import Image, assert_same_as_under_the_sdk
 from training import assert_trained
 
-# The first test of each worker waits for the SDK.
-pytestmark = pytest.mark.timeout(600)
-
 
 @pytest.fixture
 def jobs(submitted):

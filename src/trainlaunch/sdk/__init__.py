@@ -1,0 +1,51 @@
+"""Puts trainlaunch into jobs that the SageMaker Python SDK submits. ``attach`` is the whole API.
+
+This runs on the user's own machine, which may have any system and either version of the SDK.
+"""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+from trainlaunch.model.errors import LaunchError
+from trainlaunch.sdk import images, variables
+from trainlaunch.sdk.estimator import EstimatorJob
+from trainlaunch.sdk.job import Job
+from trainlaunch.sdk.model_trainer import ModelTrainerJob
+
+__all__ = ["attach"]
+
+T = TypeVar("T")
+
+
+def attach(job: T, /, **settings: Any) -> T:
+    """Make a ``ModelTrainer`` (SDK 3) or an ``Estimator`` (SDK 2) run on trainlaunch. Returns it.
+
+    This uploads trainlaunch beside the job's code, and adds one channel and a few variables to the
+    job. The image needs only AWS's toolkit. ``settings`` are the launcher's, such as
+    ``hang_timeout=1800``; None removes one that an earlier call has given.
+
+    Raises LaunchError, and changes nothing, for a bad setting or a job that cannot be served.
+    """
+    described = _describe(job)
+    described.check()
+    images.check(described.image(), has_script=described.has_script())
+    environment = variables.for_job(described.environment(), described.hyperparameters(), settings)
+    described.add_bundle()
+    described.set_environment(environment)
+    return job
+
+
+def _describe(job: object) -> Job:
+    """By the names of its classes, so that no SDK need be installed to tell."""
+    classes = {f"{kind.__module__}.{kind.__name__}" for kind in type(job).__mro__}
+    for kind in (ModelTrainerJob, EstimatorJob):
+        if kind.sdk_class in classes:
+            return kind(job)
+    remedy = ""
+    if type(job).__name__ == "HyperparameterTuner":
+        remedy = " Attach to the one that the tuner is made from."
+    raise LaunchError(
+        "attach takes a ModelTrainer of SageMaker SDK 3 or an Estimator of SDK 2, "
+        f"not a {type(job).__module__}.{type(job).__qualname__}.{remedy}"
+    )

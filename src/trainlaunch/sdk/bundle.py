@@ -1,0 +1,71 @@
+"""Packs trainlaunch into the two files of a channel.
+
+``hook.sh`` is for a PID 1 that is bash. ``bundle.zip`` is a Python program, and holds:
+
+    __main__.py            boot/start.py
+    site/sitecustomize.py  boot/on_startup.py
+    lib/trainlaunch/       the package, as source alone
+
+The bytes depend only on the version: not on the system, the Python or the time.
+"""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import hashlib
+import io
+import shutil
+import tempfile
+import zipfile
+from pathlib import Path
+
+import trainlaunch
+from trainlaunch.system.installation import BUNDLE_MARKER
+
+_PACKAGE = Path(trainlaunch.__file__).parent
+# These run only on the user's machine.
+_LEFT_OUT = ("local", "sdk")
+_UNIX = 3
+
+
+@functools.lru_cache(maxsize=None)
+def files() -> dict[str, bytes]:
+    members = {
+        "__main__.py": _read(_PACKAGE / "sdk/boot/start.py"),
+        "site/sitecustomize.py": _read(_PACKAGE / "sdk/boot/on_startup.py"),
+        f"lib/trainlaunch/{BUNDLE_MARKER}": b"",
+    }
+    for path in _PACKAGE.rglob("*"):
+        name = path.relative_to(_PACKAGE)
+        if path.suffix in (".c", ".py") and name.parts[0] not in _LEFT_OUT:
+            members[f"lib/trainlaunch/{name.as_posix()}"] = _read(path)
+    packed = io.BytesIO()
+    # Not compressed, because each build of zlib has its own output.
+    with zipfile.ZipFile(packed, "w") as archive:
+        for member in sorted(members):
+            info = zipfile.ZipInfo(member)
+            info.create_system, info.external_attr = _UNIX, 0o100644 << 16
+            archive.writestr(info, members[member])
+    return {"bundle.zip": packed.getvalue(), "hook.sh": _read(_PACKAGE / "platforms/hook.sh")}
+
+
+def key_prefix() -> str:
+    """Named by content, so that a waiting job or a saved pipeline keeps the bundle that it has."""
+    digest = hashlib.sha256(b"".join(files().values())).hexdigest()
+    return f"trainlaunch/{trainlaunch.__version__}-{digest[:12]}"
+
+
+@functools.lru_cache(maxsize=None)
+def folder() -> str:
+    """Holds the files until this process ends, because the SDK's local mode mounts it."""
+    directory = tempfile.mkdtemp(prefix="trainlaunch-")
+    atexit.register(shutil.rmtree, directory, ignore_errors=True)
+    for name, content in files().items():
+        Path(directory, name).write_bytes(content)
+    return directory
+
+
+def _read(path: Path) -> bytes:
+    # Git may have changed the line ends of a checkout on Windows.
+    return path.read_bytes().replace(b"\r\n", b"\n")

@@ -1,0 +1,179 @@
+"""Programs for version 2 of the SDK that call attach. attached3.py has the same names."""
+
+import json
+import os
+import runpy
+import shutil
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+from sagemaker import KMeans, Session, TrainingInput, image_uris
+from sagemaker.algorithm import AlgorithmEstimator
+from sagemaker.estimator import Estimator
+from sagemaker.huggingface import HuggingFace
+from sagemaker.instance_group import InstanceGroup
+from sagemaker.pytorch import PyTorch
+from sagemaker.sklearn import SKLearn
+from sagemaker.tuner import HyperparameterTuner, IntegerParameter
+from sagemaker.workflow.parameters import ParameterInteger
+from sagemaker.workflow.pipeline import Pipeline
+from sagemaker.workflow.pipeline_context import PipelineSession
+from sagemaker.workflow.steps import TrainingStep
+from sagemaker.xgboost import XGBoost
+
+from trainlaunch import LaunchError
+from trainlaunch.sdk import attach
+
+_SESSION = Session()
+_TRAIN = {"train": "s3://data/train"}
+_IMAGE = "123456789012.dkr.ecr.us-east-1.amazonaws.com/training:1"
+_MPI = {"mpi": {"enabled": True, "processes_per_host": 2}}
+_OWN = {"PYTHONPATH": "/own/path", "BASH_ENV": "/opt/ml/own.sh", "NOTE": "kept"}
+_MODEL = "s3://data/train/shard-0.csv"
+# The SDK would pack a link as a link.
+_CODE = shutil.copytree("../code", tempfile.mkdtemp(dir=Path.home()), dirs_exist_ok=True)
+_ACCOUNT = {"role": os.environ["ROLE"], "sagemaker_session": _SESSION}
+_HOSTS = {"instance_type": "ml.m5.large", "instance_count": 2}
+
+
+def _estimator(kind=PyTorch, **changes):
+    script = {"entry_point": "job.py", "source_dir": _CODE, "hyperparameters": {"depth": 3}}
+    name = f"job-{os.urandom(3).hex()}"
+    return kind(
+        **{**_ACCOUNT, **_HOSTS, **script, "image_uri": _IMAGE, "base_job_name": name, **changes}
+    )
+
+
+def _tuner(estimator):
+    metrics = [{"Name": "loss", "Regex": "loss=(.*)"}]
+    ranges = {"depth": IntegerParameter(2, 5)}
+    return HyperparameterTuner(
+        estimator, "loss", ranges, metrics, base_tuning_job_name=estimator.base_job_name
+    )
+
+
+def plain():
+    attach(_estimator(), hang_timeout=1800).fit(_TRAIN, wait=False)
+
+
+def mpi():
+    attach(_estimator(distribution=_MPI)).fit(_TRAIN, wait=False)
+
+
+def tuning():
+    _tuner(attach(_estimator(distribution=_MPI))).fit(_TRAIN, wait=False)
+
+
+def pipeline():
+    session, seconds = PipelineSession(), ParameterInteger("seconds", default_value=600)
+    estimator = attach(_estimator(sagemaker_session=session), hang_timeout=seconds)
+    step = TrainingStep("train", step_args=estimator.fit(_TRAIN))
+    definition = Pipeline("all", [seconds], steps=[step], sagemaker_session=session).definition()
+    return json.loads(definition)["Steps"][0]["Arguments"]
+
+
+def own_things():
+    estimator = _estimator(environment=_OWN, model_uri=_MODEL, enable_network_isolation=True)
+    assert attach(estimator, args=["-v"], max_restarts=2) is estimator
+    attach(estimator, max_restarts=None, require_model=False).fit(_TRAIN, wait=False)
+
+
+def own_model_under_tuning():
+    estimator = attach(_estimator())
+    estimator.model_uri = _MODEL
+    _tuner(attach(estimator)).fit(_TRAIN, wait=False)
+
+
+def untouched():
+    _estimator(environment=_OWN).fit(_TRAIN, wait=False)
+
+
+def groups():
+    both = [InstanceGroup(name, "ml.m5.large", 1) for name in ("a", "b")]
+    estimator = _estimator(Estimator, instance_groups=both, instance_type=None, instance_count=None)
+    attach(estimator).fit(
+        {"train": TrainingInput("s3://data/t", instance_groups=["a"])}, wait=False
+    )
+
+
+def encrypted():
+    place = {"output_path": "s3://data/out", "code_location": "s3://data/code"}
+    attach(_estimator(**place, output_kms_key="the-key", input_mode="Pipe")).fit(_TRAIN, wait=False)
+    stored = (
+        _SESSION.boto_session.resource("s3")
+        .Bucket("data")
+        .objects.filter(Prefix="code/trainlaunch/")
+    )
+    return [summary.Object().ssekms_key_id for summary in stored]
+
+
+def sklearn():
+    versions = {"framework_version": "1.2-1", "image_uri": None}
+    attach(_estimator(SKLearn, **versions, instance_count=1)).fit(_TRAIN, wait=False)
+
+
+def xgboost():
+    attach(_estimator(XGBoost, framework_version="1.7-1", image_uri=None)).fit(_TRAIN, wait=False)
+
+
+def huggingface():
+    estimator = _estimator(
+        HuggingFace, py_version="py310", environment={"TOKENIZERS_PARALLELISM": "true"}
+    )
+    attach(estimator).fit(_TRAIN, wait=False)
+
+
+def unchanged():
+    _estimator().fit(_TRAIN, wait=False)
+
+
+def unchanged_built_in():
+    image = image_uris.retrieve("xgboost", "us-east-1", "1.7-1")
+    Estimator(image, **_ACCOUNT, **_HOSTS).fit(_TRAIN, wait=False)
+
+
+def _confirm(*arguments):
+    main = runpy.run_path("../../../examples/confirm/submit.py")["main"]
+    main(["--image", _IMAGE, "--role", os.environ["ROLE"], *arguments])
+
+
+def confirm():
+    _confirm()
+
+
+def confirm_by_tuning():
+    _confirm("--tune", "--then", "fail")
+
+
+def refusals():
+    def refusal(job, **settings):
+        before = repr(vars(job))
+        try:
+            attach(job, **settings)
+        except LaunchError as error:
+            assert repr(vars(job)) == before
+            return str(error)
+
+    recipe = {"run": {"name": "x", "model_type": "amazon.nova-lite", "model_name_or_path": "x"}}
+    Path.home().joinpath("recipe.yaml").write_text(json.dumps(recipe))
+    closed = {"training_recipe": str(Path.home() / "recipe.yaml"), "image_uri": _IMAGE}
+    xgboost = image_uris.retrieve("xgboost", "us-east-1", "1.7-1")
+    found = {
+        "setting": refusal(_estimator(), hang_timeout="soon"),
+        "built-in": refusal(KMeans(**_ACCOUNT, **_HOSTS, k=2)),
+        "xgboost": refusal(Estimator(xgboost, **_ACCOUNT, **_HOSTS)),
+        # Its constructor would ask the Marketplace, which moto lacks.
+        "marketplace": refusal(object.__new__(AlgorithmEstimator)),
+        "recipe": refusal(PyTorch(**closed, **_ACCOUNT, **_HOSTS)),
+        "own start": refusal(_estimator(Estimator, container_entry_point=["python", "own.py"])),
+        "old image": refusal(
+            _estimator(image_uri=None, framework_version="1.8", py_version="py36")
+        ),
+        "tuner": refusal(_tuner(_estimator())),
+        "model in a pipeline": refusal(
+            _estimator(sagemaker_session=PipelineSession(), model_uri=_MODEL)
+        ),
+    }
+    with mock.patch("importlib.metadata.version", return_value="9.0.0"):
+        return {**found, "version": refusal(_estimator())}

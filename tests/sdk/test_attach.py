@@ -1,0 +1,279 @@
+"""Jobs that both SDKs have submitted after attach, in stand-ins for AWS's stock images."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from harness import CACHE, write_files
+from service import HOOK, STOCK, Image, stand_in
+from training import assert_all_saved, assert_trained
+
+CHANNEL = "trainlaunch_bundle"
+# Its entry point runs `train` as a child, execs it, or does not exist.
+KINDS = ("pytorch", "tensorflow", "sklearn")
+# SDK 3 replaces the entry point, so the kind of image matters only under tuning.
+WAYS = [
+    ("sdk3", "plain", "pytorch", 2),
+    ("sdk3", "mpi", "sklearn", 4),
+    *(("sdk3", "tuning", kind, 4) for kind in KINDS),
+    ("sdk2", "plain", "pytorch", 2),
+    ("sdk2", "mpi", "tensorflow", 4),
+    ("sdk2", "sklearn", "sklearn", 1),
+    ("sdk2", "xgboost", "xgboost", 2),
+    ("sdk2", "huggingface", "huggingface", 2),
+    *(("sdk2", "tuning", kind, 4) for kind in KINDS),
+]
+LEAVE = {"THEN": "leave"}
+
+
+@pytest.fixture(params=["sdk2", "sdk3"])
+def sdk(request):
+    return request.param
+
+
+@pytest.fixture
+def jobs(submitted, sdk):
+    return submitted(sdk, f"attached{sdk[-1]}")
+
+
+def only(sdk):
+    return pytest.mark.parametrize("sdk", [sdk])
+
+
+def channels_of(request):
+    return {channel["ChannelName"]: channel for channel in request["InputDataConfig"]}
+
+
+@pytest.mark.parametrize("sdk, name, kind, ranks", WAYS)
+def test_it_trains_on_every_shard_and_saves_on_a_stop(service, jobs, name, kind, ranks):
+    job = service(jobs[name], stand_in(kind), {"THEN": "wait"}).start(hostname="aws")
+    job.wait_for("underway", ranks // len(job.names))
+    for host in job.names:
+        job.stop(host)
+    assert_all_saved(job, ranks)
+    assert_trained(job, ranks)
+    assert "Standing aside" not in job.logs and "PID 1" not in job.logs
+    for seen in job.seen("algo-1"):
+        assert seen["argv"][:3] == ["job.py", "--depth", "2" if name == "tuning" else "3"]
+        assert [
+            name for name, v in seen["variables"].items() if CHANNEL in f"{name}{v}".lower()
+        ] == []
+
+
+@pytest.mark.parametrize("sdk, name, kind, ranks", WAYS)
+def test_the_scripts_exception_is_the_reason(service, jobs, name, kind, ranks):
+    job = service(jobs[name], stand_in(kind), {"THEN": "raise"}).start()
+    # Hosts with no distribution are not tied, and the last one raises.
+    reason = job.fails(*(job.names if ranks == 4 else job.names[-1:]))
+    assert reason.splitlines()[0].endswith(": ValueError: the loss is not a number")
+
+
+def test_a_pipelines_step_runs(service, jobs):
+    step = jobs["pipeline"]
+    variables = step.request["Environment"]
+    given = {"Std:Join": {"On": "", "Values": [{"Get": "Parameters.seconds"}]}}
+    assert variables["SAGEMAKER_LAUNCHER_HANG_TIMEOUT"] == given
+    job = service(step, stand_in("pytorch"), {"SAGEMAKER_LAUNCHER_HANG_TIMEOUT": "600"}).start()
+    assert_trained(job, 2)
+
+
+def test_the_users_own_things_are_kept_however_often_it_is_called(service, jobs):
+    request = jobs["own_things"].request
+    assert sorted(
+        c["ChannelName"] for c in request["InputDataConfig"] if c["ChannelName"] != "sm_drivers"
+    ) == [
+        "code",
+        "model",
+        "train",
+        CHANNEL,
+    ]
+    assert {name: v for name, v in request["Environment"].items() if "LAUNCHER" in name} == {
+        "SAGEMAKER_LAUNCHER_ARGS": '["-v"]',
+        "SAGEMAKER_LAUNCHER_REQUIRE_MODEL": "false",
+    }
+    job = service(jobs["own_things"], stand_in("pytorch"), LEAVE)
+    for host in job.names:
+        write_files(job.path(host), {"own.sh": "export FROM_OWN_FILE=yes"})
+    before = sorted(job.path("algo-1", "input/data", CHANNEL).iterdir())
+    (seen,) = job.start().succeeds().seen("algo-1")
+    variables = seen["variables"]
+    assert seen["argv"][-1] == "-v"
+    assert [variables[name] for name in ("NOTE", "BASH_ENV", "FROM_OWN_FILE")] == [
+        "kept",
+        "/opt/ml/own.sh",
+        "yes",
+    ]
+    assert {"model", "train"} <= set(json.loads(variables["SM_CHANNELS"]))
+    (folder,) = job.path("algo-1", ".system/tmp").glob("trainlaunch-bundle-*")
+    # All that the script's path has gained is one package, behind the user's own folders.
+    assert [path.name for path in folder.iterdir()] == ["trainlaunch"]
+    added = [
+        path
+        for path in seen["path"]
+        if not path.startswith(("/opt/ml", sys.base_prefix, str(STOCK)))
+    ]
+    assert added == ["/own/path", f"/run/tmp/{folder.name}"]
+    assert sorted(job.path("algo-1", "input/data", CHANNEL).iterdir()) == before
+
+
+def test_other_jobs_of_the_session_are_untouched(jobs):
+    """This one came after, and shares its dictionary of variables with an attached job."""
+    assert "trainlaunch" not in json.dumps(jobs["untouched"].request).lower()
+
+
+def test_the_bundle_reaches_every_instance_group(jobs):
+    source = channels_of(jobs["groups"].request)[CHANNEL]["DataSource"]["S3DataSource"]
+    assert source["InstanceGroupNames"] == ["a", "b"]
+
+
+@only("sdk2")
+def test_a_tuning_job_keeps_its_model_uri(jobs):
+    channels = channels_of(jobs["own_model_under_tuning"].request)
+    assert sorted(channels) == ["model", "train", CHANNEL]
+    assert channels["model"]["DataSource"]["S3DataSource"]["S3Uri"].endswith("shard-0.csv")
+
+
+@only("sdk2")
+def test_the_bundle_is_stored_like_the_code_and_is_never_a_pipe(jobs):
+    channel = channels_of(jobs["encrypted"].request)[CHANNEL]
+    assert channel["DataSource"]["S3DataSource"]["S3Uri"].startswith("s3://data/code/")
+    assert (channel["InputMode"], jobs["encrypted"].result) == ("File", ["the-key"] * 2)
+
+
+def test_what_cannot_be_served_is_refused_before_it_is_submitted(jobs, sdk):
+    expected = {
+        "setting": "HANG_TIMEOUT is 'soon'. Set it to a number",
+        "built-in": "built-in algorithm",
+        "xgboost": "built-in algorithm sagemaker-xgboost",
+        "marketplace": "from the Marketplace",
+        "recipe": "closed images",
+        "own start": "a driver of its own, Own" if sdk == "sdk3" else "container_entry_point",
+        "old image": "needs Python 3.8 or later",
+        "tuner": "Attach to the one that the tuner is made from",
+        "version": "does not know sagemaker",
+        **({"model in a pipeline": "needs the estimator's model_uri"} if sdk == "sdk2" else {}),
+    }
+    found = jobs["refusals"].result
+    assert {case: text for case, text in found.items() if expected[case] not in str(text)} == {}
+    assert sorted(found) == sorted(expected)
+
+
+@only("sdk2")
+def test_the_images_entry_point_gets_the_status_whenever_a_stop_comes(service, jobs, root):
+    """Here `train` ends in a storm of signals, in which bash's own `wait` loses statuses."""
+    job = service(jobs["sklearn"], Image(("/opt/ml/bin",)))
+    storm = """
+        #!/bin/sh
+        trap '' TERM
+        (for n in $(seq 1000); do kill 1; done) &
+        sleep 0.002; exit 3
+    """
+    write_files(job.path("algo-1"), {"bin/train": storm})
+    loop = "for n in $(seq 50); do unshare --pid --fork bash -c 'train; echo status $?'; done"
+    job.start(argv=["sh", "-c", loop])
+    job.wait()
+    assert job.outputs["algo-1"].text.splitlines() == ["status 3"] * 50
+
+
+@only("sdk2")
+def test_the_images_entry_point_runs_in_full(service, jobs):
+    job = service(jobs["huggingface"], stand_in("huggingface"), LEAVE).start(hostname="aws")
+    (seen,) = job.succeeds().seen("algo-2")
+    assert seen["hostname"] == "algo-2"
+    assert seen["variables"]["PYTORCH_CUDA_ALLOC_CONF"] == "expandable_segments:True"
+    assert seen["variables"]["TOKENIZERS_PARALLELISM"] == "true"
+    assert job.outputs["algo-2"].text.endswith("the entry point has ended\n")
+
+
+def test_without_bash_env_the_job_runs_and_the_log_says_what_is_lost(service, jobs):
+    job = service(jobs["plain"], stand_in("pytorch"), {"BASH_ENV": None}).start()
+    assert job.wait() == {"algo-1": 0, "algo-2": 0}
+    assert len([host for host in job.names if job.path(host, "model/model.json").exists()]) == 1
+    (warning,) = [
+        line for line in job.outputs["algo-1"].text.splitlines() if "trainlaunch: warning" in line
+    ]
+    assert "stop" in warning and "not reach the script" in warning
+
+
+@only("sdk2")
+@pytest.mark.parametrize(
+    "entrypoint",
+    [(), ("python", "/opt/ml/bin/train"), ("bash", "-c", "python /opt/ml/own.py; exit")],
+)
+def test_an_images_own_program_is_left_to_run(service, jobs, entrypoint):
+    job = service(jobs["sklearn"], Image(("/opt/ml/bin", STOCK / "bin"), entrypoint))
+    program = "#!/usr/bin/env python\nimport sys\nprint('own program', [p for p in sys.path if 'bundle' in p])"
+    write_files(job.path("algo-1"), {"bin/train": program, "own.py": program})
+    assert job.start().wait() == {"algo-1": 0}
+    assert "Standing aside, because" in job.logs and "own program []" in job.logs
+
+
+@only("sdk3")
+def test_files_that_the_bundle_does_not_understand_are_left_to_the_sdk(service, jobs):
+    job = service(jobs["plain"], stand_in("pytorch"), LEAVE)
+    path = job.path("algo-1", "input/data/sm_drivers/sourcecode.json")
+    path.write_text(json.dumps({**json.loads(path.read_text()), "setup_script": "new.sh"}))
+    assert job.start("algo-1").wait() == {"algo-1": 0}
+    log = job.outputs["algo-1"].text
+    assert "unknown field setup_script" in log and log.count("Standing aside") == 1
+    assert job.seen("algo-1")
+
+
+@only("sdk3")
+def test_an_image_that_has_trainlaunch_runs_its_own(service, jobs):
+    job = service(jobs["plain"], Image(variables={"BASH_ENV": HOOK}), LEAVE).start()
+    (seen,) = job.succeeds().seen("algo-1")
+    assert [path for path in seen["path"] if "bundle" in path] == []
+
+
+def test_the_example_confirms_a_stop_and_a_reason(service, jobs):
+    job = service(jobs["confirm"], stand_in("pytorch"), {"SECONDS_TO_SAVE": "0"}).start()
+    job.wait_for("waiting for the time limit")
+    job.stop("algo-1")
+    assert [output.text.count("CONFIRMED") for output in job.succeeds().outputs.values()] == [4, 4]
+    reason = service(jobs["confirm_by_tuning"], stand_in("sklearn")).start().fails()
+    assert "rank 1: RuntimeError: CONFIRMED" in reason.splitlines()[0]
+
+
+def bare_image(folder, python, packages):
+    """Another Python, with nothing but some of the stock image's packages."""
+    subprocess.run([python, "-m", "venv", "--without-pip", folder], check=True)
+    (site,), (source,) = (
+        folder.glob("lib/python3.*/site-packages"),
+        STOCK.glob("lib/*/site-packages"),
+    )
+    for name in packages:
+        (site / name).symlink_to(source / name)
+    return Image((folder / "bin",))
+
+
+@only("sdk3")
+@pytest.mark.parametrize("version", ["oldest", "newest"])
+def test_the_bundle_fits_other_pythons(service, jobs, tmp_path, program, version):
+    python = program(CACHE / "programs" / version / "bin/python")
+    job = service(jobs["mpi"], bare_image(tmp_path / "image", python, ["psutil", "retrying.py"]))
+    for host in job.names:
+        job.path(host, "input/data/code/job.py").write_text("raise ValueError('as it should')")
+    assert "ValueError: as it should" in job.start().fails().splitlines()[0]
+
+
+@only("sdk3")
+def test_the_reason_names_a_package_that_the_image_lacks(service, jobs, tmp_path):
+    job = service(jobs["plain"], bare_image(tmp_path / "image", sys.executable, ["retrying.py"]))
+    assert "python3 lacks psutil. " in job.start().fails()
+
+
+@only("sdk3")
+def test_the_reason_names_a_python_that_is_too_old(service, jobs, program):
+    python = program(CACHE / "programs/too-old/bin/python3")
+    reason = service(jobs["plain"], Image((python.parent,))).start().fails()
+    assert "needs Python 3.8 or later" in reason and " is 3.7" in reason
+
+
+@only("sdk3")
+def test_the_reason_names_a_compiler_if_hosts_share_a_name(service, jobs, tmp_path):
+    write_files(tmp_path, {"bin/gcc": "#!/bin/sh\nexit 127"})
+    job = service(jobs["mpi"], Image((tmp_path / "bin", STOCK / "bin"))).start(hostname="aws")
+    assert "C compiler" in job.fails()
