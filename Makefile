@@ -55,7 +55,8 @@ chaos: test-setup
 
 benchmarks: test-setup
 	$(TOX) -e original,core,mxnet,tensorflow,torch --notest
-	@for name in one_host idle fetch install sync mpi_hello mpi_output mpi_failure link; do \
+	$(TOX) -e stock,sdk3 -- --version
+	@for name in one_host idle fetch install sync mpi_hello mpi_output mpi_failure link sdk; do \
 		$(ENVS)/core/bin/python benchmarks/$$name.py || exit; done
 	$(ENVS)/mxnet/bin/python benchmarks/frameworks.py mxnet
 	$(ENVS)/tensorflow/bin/python benchmarks/frameworks.py mirrored master chief

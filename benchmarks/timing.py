@@ -44,18 +44,24 @@ def original_train():
     return ["env", "PYTHONPATH=/run/tmp/image/original", sys.executable, "-c", code]
 
 
+def gated(directory):
+    """The variables and the start of a command that waits for a line in /opt/ml/go."""
+    image = _make_image(directory / "image")
+    return {"IMAGE": str(image), "HOME": "/run/tmp/image"}, ["sh", "-c", _GATE, "gate"]
+
+
 @contextlib.contextmanager
 def started_job(files, hyperparameters, hosts, command, variables=None):
     """`command` maps a host to argv. The job's `began` is when the first host was let go."""
     with contextlib.ExitStack() as stack:
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        image = _make_image(directory / "image")
-        variables = {**(variables or {}), "IMAGE": str(image), "HOME": "/run/tmp/image"}
+        needed, gate = gated(directory)
+        variables = {**(variables or {}), **needed}
         job = ClusterJob(directory / "job", files, hyperparameters, variables, hosts)
         stack.callback(job.close)
         for host in job.names:
             os.mkfifo(job.path(host, "go"))
-            job.start(host, argv=["sh", "-c", _GATE, "gate", *command(host)], pid_1=True)
+            job.start(host, argv=[*gate, *command(host)], pid_1=True)
         job.wait_for("waiting")
         job.began = time.monotonic()
         for host in job.names:
