@@ -61,6 +61,7 @@ def test_mpi(load):
     }
     assert planned.ranks.command.env == expected
     assert plan(load(on("mpi"), current_host="algo-2")).ranks.engine is None
+    assert "--mca btl '^openib,ofi' " in engine(plan(load(on("mpi")), has_fabric=False))
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,8 @@ class Facts(Record):
     #: Versions of the Python packages that were looked for and found; "" if unknown.
     packages: Mapping[str, str] = field(default_factory=dict)
     has_interface: bool = True
+    #: There is an EFA or InfiniBand device.
+    has_fabric: bool = True
     #: "openmpi4", "openmpi5" or "mpich".
     mpi: str = ""
     #: gethostname() does not give this host's name in the job.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import re
 
 from trainlaunch.cluster.ssh import missing_for_ssh
@@ -23,7 +24,9 @@ def probe_mpi(env: Environment) -> Facts:
     # Open MPI 5 refuses root even this.
     as_root = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
     version = probe([mpirun, "--version"], {**env.variables, **as_root}, env.settings.probe_timeout)
-    return facts.replace(mpi=_dialect(mpirun, version or ""))
+    return facts.replace(
+        mpi=_dialect(mpirun, version or ""), has_fabric=bool(glob.glob("/sys/class/infiniband/*"))
+    )
 
 
 def check_mpi(env: Environment) -> Readiness:

@@ -117,7 +117,8 @@ class MPIRunner(DistributedRunner):
             **probes.interface_defaults(env, facts, "btl_tcp_if_include", "oob_tcp_if_include"),
             "plm_rsh_no_tree_spawn": "1",
             "pml": "ob1",
-            "btl": "^openib",
+            # libfabric takes over a second to find out that there is no device.
+            "btl": "^openib" if facts.has_fabric else "^openib,ofi",
             "orte_abort_on_non_zero_status": "1",
             "btl_vader_single_copy_mechanism": "none",
             # The job's names may have domains. The machine's own has one that must be cut off.
