@@ -77,6 +77,13 @@ def test_a_command_may_call_train_for_the_toolkits_contract(train):
     assert seen["variables"]["SM_USER_ENTRY_POINT"] == "job.py"
 
 
+def test_a_dry_run_prints_the_job_and_unpacks_nothing(service, jobs):
+    job = service(jobs["archive"], Image()).start(argv=["train", "--dry-run"])
+    assert job.wait() == {"algo-1": 0}
+    assert "job.py --zeta " in job.outputs["algo-1"].text
+    assert len(list(job.path("algo-1", "input/data/code").iterdir())) == 1
+
+
 def test_somebody_elses_driver_is_not_replaced(train):
     job = train("own_driver")
     assert "names no program" in job.fails()

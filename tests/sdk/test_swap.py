@@ -39,6 +39,14 @@ def test_a_model_trainers_exception_is_the_reason(service, sdk3, name):
     assert reason.startswith("algo-2: ValueError: the loss is not a number")
 
 
+def test_a_stop_passes_the_shell_of_a_model_trainers_command(service, sdk3):
+    job = service(sdk3["command"], WITH_HOOK, {"THEN": "wait"}).start()
+    job.wait_for("underway")
+    for host in job.names:
+        job.stop(host)
+    assert_all_saved(job, 2)
+
+
 def test_the_hook_leaves_somebody_elses_driver_to_run(service, sdk3):
     job = service(sdk3["own_driver"], WITH_HOOK).start()
     assert job.wait() == {"algo-1": 0}
