@@ -64,7 +64,11 @@ def test_the_bundle_is_only_source_and_shadows_no_package_of_the_image():
 
 def test_every_setting_arrives_as_it_was_given():
     given = {
-        **{field.name: field.default for field in dataclasses.fields(Settings)},
+        **{
+            field.name: field.default
+            for field in dataclasses.fields(Settings)
+            if field.default != ()
+        },
         "args": ("fit", "3.10", "it's"),
         "distribution": "direct",
         "hang_timeout": 0.5,
@@ -72,8 +76,14 @@ def test_every_setting_arrives_as_it_was_given():
         "secret": '"quoted"',
     }
     assert load_settings({}, variables.for_job({}, {}, given)) == Settings(**given)
-    sent = variables.for_job({}, {}, {"requirements": Path("needs", "gpu.txt")})
-    assert load_settings({}, sent).requirements == "needs/gpu.txt"
+    objects = {
+        "requirements": Path("needs", "gpu.txt"),
+        "log_ranks": [0, 8],
+        "fail_pattern": r"\bnan",
+    }
+    arrived = load_settings({}, variables.for_job({}, {}, objects))
+    assert (arrived.requirements, arrived.fail_pattern) == ("needs/gpu.txt", r"\bnan")
+    assert arrived.log_ranks == (range(1), range(8, 9))
 
 
 @pytest.mark.parametrize(
