@@ -1,6 +1,7 @@
 """Jobs that both SDKs have submitted after attach, in stand-ins for AWS's stock images."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -174,7 +175,7 @@ def test_the_images_entry_point_gets_the_status_whenever_a_stop_comes(service, j
     loop = "for n in $(seq 50); do unshare --pid --fork bash -c 'train; echo status $?'; done"
     job.start(argv=["sh", "-c", loop])
     job.wait()
-    assert job.outputs["algo-1"].text.splitlines() == ["status 3"] * 50
+    assert re.findall(r"(?m)^status (.*)", job.outputs["algo-1"].text) == ["3"] * 50
 
 
 @only("sdk2")

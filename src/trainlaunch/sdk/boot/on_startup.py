@@ -16,6 +16,8 @@ _LAUNCHERS = (
     rb"|from trainlaunch\.cli import main"
 )
 _SDK_FIRST_PROGRAM = "/sm_drivers/scripts/environment.py"
+# The SDK's later programs, and the one that AWS's entry points run before `train`.
+_AWS_PROGRAMS = r"/sm_drivers/|deep_learning_container"
 
 
 def _take_over() -> None:
@@ -37,8 +39,7 @@ def _take_over() -> None:
         _say_what_is_lost("the SDK's entry point did not read the file that BASH_ENV names")
     elif os.getpid() == 1 and program != _BUNDLE:
         _say_what_is_lost("the image's entry point is not `train`")
-    elif os.getppid() == 1 and program.endswith(".py") and "deep_learning" not in program:
-        # AWS's entry points run deep_learning_container.py before `train`.
+    elif os.getppid() == 1 and program.endswith(".py") and not re.search(_AWS_PROGRAMS, program):
         _say_what_is_lost(f"the image's entry point starts {program}, and not `train`")
 
 
