@@ -14,6 +14,9 @@ HYPERPARAMETERS = "hyperparameters.json"
 INPUT_DATA = "inputdataconfig.json"
 RESOURCES = "resourceconfig.json"
 
+#: The channel in which ``attach`` sends trainlaunch itself. The script is not told of it.
+BUNDLE_CHANNEL = "trainlaunch_bundle"
+
 LARGEST_FILE = 16 << 20
 
 _INPUT_MODES = ("File", "FastFile", "Pipe")
@@ -28,7 +31,7 @@ def base_directory(variables: Mapping[str, str]) -> str:
 def read(base_dir: str, name: str) -> dict[str, Any]:
     """One file's content, which is empty if there is no such file."""
     path = _path(base_dir, name)
-    return _load(path) if os.path.lexists(path) else {}
+    return read_object(path) if os.path.lexists(path) else {}
 
 
 def read_resources(base_dir: str, variables: Mapping[str, str]) -> dict[str, Any]:
@@ -46,7 +49,7 @@ def read_more_hyperparameters(base_dir: str, setting: str) -> dict[str, Any]:
         )
     return {
         name: value if type(value) is _Spelling else json.dumps(value)
-        for name, value in _load(path).items()
+        for name, value in read_object(path).items()
     }
 
 
@@ -87,7 +90,7 @@ def _path(base_dir: str, name: str) -> str:
     return os.path.join(base_dir, "input", "config", name)
 
 
-def _load(path: str) -> dict[str, Any]:
+def read_object(path: str) -> dict[str, Any]:
     try:
         with open(path, "rb") as file:
             if os.fstat(file.fileno()).st_size > LARGEST_FILE:
@@ -131,8 +134,12 @@ def check_resources(config: Mapping[str, Any]) -> None:
 
 
 def channels_of(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Leaves out keys such as "_comment", whose values describe no channel."""
-    return {name: c or {} for name, c in config.items() if c is None or isinstance(c, dict)}
+    """Leaves out our own, and keys such as "_comment", whose values describe no channel."""
+    return {
+        name: channel or {}
+        for name, channel in config.items()
+        if name != BUNDLE_CHANNEL and (channel is None or isinstance(channel, dict))
+    }
 
 
 def check_channels(config: Mapping[str, Any]) -> None:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
-from typing import Any, Mapping
+from typing import Any, Mapping, Sequence
 
 from trainlaunch.model import arguments
 from trainlaunch.model import hyperparameters as hp
 from trainlaunch.model.environment import Channel, Environment, InstanceGroup
 from trainlaunch.model.errors import LaunchError
 from trainlaunch.model.platform import Option, Platform
-from trainlaunch.platforms import config_files, toolkit_variables
+from trainlaunch.platforms import config_files, stock_images, toolkit_variables
 from trainlaunch.platforms.local import network_of
 from trainlaunch.platforms.result_files import ResultFiles
 from trainlaunch.platforms.settings import load_settings
@@ -90,7 +90,7 @@ class Toolkit(Platform):
         config_files.check_channels(inputs)
         if more := load_settings(raw, variables).hyperparameters_file:
             raw = {**config_files.read_more_hyperparameters(base_dir, more), **raw}
-        settings = load_settings(raw, variables)
+        settings = load_settings(raw, variables, self.default_settings())
         instance_type = resources.get("current_instance_type") or "local"
         env = Environment(
             platform=self,
@@ -115,6 +115,10 @@ class Toolkit(Platform):
             raise config_files.unknown_hosts(base_dir)
         return env
 
+    def default_settings(self) -> dict[str, Any]:
+        """Those that differ from the table's."""
+        return {}
+
     def host_name(self, variables: Mapping[str, str]) -> str:
         try:
             base_dir = config_files.base_directory(variables)
@@ -125,7 +129,22 @@ class Toolkit(Platform):
     def results(self, variables: Mapping[str, str]) -> ResultFiles:
         return ResultFiles(os.path.join(config_files.base_directory(variables), "output"))
 
+    def code_dir(self, env: Environment) -> str:
+        return os.path.join(env.base_dir, "code")
+
+    def in_order(self, hosts: Sequence[str]) -> tuple[str, ...]:
+        return tuple(hosts)
+
+    def warnings(self, env: Environment) -> list[str]:
+        # With its folders elsewhere, the job is in no container, and PID 1 is not its own.
+        is_container = env.base_dir == self.usual_base_dir
+        warning = stock_images.swallowed_stop() if is_container else None
+        return [warning] if warning else []
+
     def option(self, env: Environment, name: str) -> Option:
+        if name == "command":
+            # A line for bash, in place of a program. The toolkit has no way to give one.
+            return Option(name)
         if name in _VARIABLES and (env.variables.get(_VARIABLES[name]) or name not in KEYS):
             return Option(_VARIABLES[name], env.variables.get(_VARIABLES[name]) or None)
         return Option(KEYS[name], toolkit_variables.look_up(env, KEYS[name]))
@@ -137,7 +156,7 @@ class Toolkit(Platform):
             if hp.to_switch(key, toolkit_variables.look_up(env, key))
         )
 
-    def is_for_script(self, hyperparameter: str) -> bool:
+    def is_for_script(self, env: Environment, hyperparameter: str) -> bool:
         return not hyperparameter.startswith(PREFIX) and hyperparameter not in RESERVED
 
     def framework_parameters(self, env: Environment) -> dict[str, Any]:
@@ -162,6 +181,9 @@ class Toolkit(Platform):
             **toolkit_variables.python_path(env),
             "SM_USER_ARGS": hp.to_variable(self.script_arguments(env)),
         }
+
+    def image_variables(self, env: Environment) -> dict[str, str]:
+        return stock_images.entry_point_variables(env)
 
     def job_variables(self, env: Environment) -> dict[str, str]:
         return {
