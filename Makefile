@@ -68,7 +68,7 @@ check-setup: $(TOX)
 	@scripts/install-packages $(MPI_PACKAGES) $(BUILD_PACKAGES)
 
 test-setup: check-setup
-	@scripts/install-packages git openssl
+	@scripts/install-packages git openssl slirp4netns
 	@scripts/install-programs
 
 $(TOX):

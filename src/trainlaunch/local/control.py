@@ -8,6 +8,7 @@ import time
 from typing import Sequence
 
 from trainlaunch.local.hosts import Host
+from trainlaunch.local.logs import Trigger
 from trainlaunch.system import signals
 
 log = logging.getLogger("trainlaunch")
@@ -16,17 +17,34 @@ _KILL_SECONDS = 120
 
 
 class Platform:
-    def __init__(self, stop_after: float | None, kills: Sequence[tuple[str, float]]) -> None:
+    def __init__(
+        self,
+        stop_after: float | None,
+        kills: Sequence[tuple[str, float]],
+        stop_on: str | None,
+        kills_on: Sequence[tuple[str, str]],
+    ) -> None:
         #: How long each host ran, in the order in which they ended.
         self.seconds: dict[str, float] = {}
-        self.killed: list[str] = []
+        #: The option that killed each.
+        self.killed: dict[str, str] = {}
+        #: Why the job fails through no fault of a host's.
+        self.fault = ""
         self.interrupted = False
         self._stop_after = stop_after
         self._kills = dict(kills)
+        self._stop_on = None if stop_on is None else Trigger(stop_on)
+        self._kills_on = [(name, Trigger(pattern)) for name, pattern in kills_on]
+        #: They wait for a line of any host's log.
+        self.triggers = [*filter(None, [self._stop_on]), *(t for _, t in self._kills_on)]
         self._requests: list[int] = []
         self._stopped_at: float | None = None
         for number in (*signals.SIGNALS, signals.INSPECT):
             signal.signal(number, lambda number, _: self._requests.append(number))
+
+    def fail(self, fault: str) -> None:
+        """Any thread may call it."""
+        self.fault = self.fault or fault
 
     def watch(self, hosts: Sequence[Host]) -> None:
         """Returns when every host has ended."""
@@ -46,7 +64,8 @@ class Platform:
                 for h in hosts
                 if h.name in self.seconds and h.process.returncode
             ]
-            if failed and now - min(failed) > 1 and self._stopped_at is None:
+            has_failed = self.fault or (failed and now - min(failed) > 1)
+            if has_failed and self._stopped_at is None:
                 self._stopped_at = now
             if self._stopped_at is not None:
                 overdue = now - self._stopped_at >= _KILL_SECONDS
@@ -70,12 +89,23 @@ class Platform:
     def _rehearse(self, running: Sequence[Host], now: float) -> None:
         for host in running:
             if now - host.began >= self._kills.get(host.name, float("inf")):
-                log.info("Killing %s (--kill-host)", host.name)
-                self.killed.append(host.name)
-                del self._kills[host.name]
+                self._kill(host.name, "--kill-host")
+            if any(name == host.name and trigger.has_matched for name, trigger in self._kills_on):
+                self._kill(host.name, "--kill-host-on")
             if host.name in self.killed:
                 host.signal(signal.SIGKILL)
         if self._stop_after is not None and now - running[0].began >= self._stop_after:
-            log.info("Stopping the job (--stop-after)")
-            self.interrupted = True
-            self._stop_after, self._stopped_at = None, self._stopped_at or now
+            self._stop("--stop-after", now)
+        if self._stop_on and self._stop_on.has_matched:
+            self._stop("--stop-on", now)
+
+    def _kill(self, name: str, option: str) -> None:
+        if name not in self.killed:
+            log.info("Killing %s (%s)", name, option)
+            self.killed[name] = option
+
+    def _stop(self, option: str, now: float) -> None:
+        log.info("Stopping the job (%s)", option)
+        self.interrupted = True
+        self._stop_after = self._stop_on = None
+        self._stopped_at = self._stopped_at or now

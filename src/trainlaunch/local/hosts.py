@@ -16,6 +16,11 @@ from trainlaunch.platforms import config_files
 from trainlaunch.platforms.toolkit import DEFAULT_GROUP
 
 INSTANCE_TYPE = "local"
+_PLAIN_CHANNEL = {
+    "TrainingInputMode": "File",
+    "S3DistributionType": "FullyReplicated",
+    "RecordWrapperType": "None",
+}
 
 T = TypeVar("T", bound="Hosts")
 Stream = Union[IO[bytes], int]
@@ -56,6 +61,7 @@ class Hosts:
     #: For the user: what was chosen, and how it differs from SageMaker.
     description = ""
     interface = "eth0"
+    reaches_outside = True
 
     def __init__(self, directory: str, names: Sequence[str]) -> None:
         self.directory = os.path.abspath(directory)
@@ -90,6 +96,10 @@ class Hosts:
         """The host's own name for its folder."""
         return "/opt/ml"
 
+    def add_mount_point(self, path: str) -> bool:
+        """Lets ``start`` put a folder at a path outside ``/opt/ml``. False if it cannot."""
+        return False
+
     def path(self, host: str, *parts: str) -> str:
         return os.path.join(self.directory, host, *parts)
 
@@ -97,19 +107,21 @@ class Hosts:
         self,
         host: str,
         hyperparameters: Mapping[str, str],
-        channels: Sequence[str] = (),
+        channels: Sequence[str] | Mapping[str, Mapping[str, str]] = (),
         resources: Mapping[str, Any] | None = None,
     ) -> None:
-        """Lay the host's ``/opt/ml`` out as SageMaker does."""
+        """Lay the host's ``/opt/ml`` out as SageMaker does.
+
+        ``channels`` holds names, or each name's entry in inputdataconfig.json.
+        """
+        if not isinstance(channels, Mapping):
+            channels = dict.fromkeys(channels, _PLAIN_CHANNEL)
         for folder in ("input/config", "model", "output/data", "checkpoints"):
             os.makedirs(self.path(host, folder), exist_ok=True)
-        for channel in channels:
-            os.makedirs(self.path(host, "input", "data", channel), exist_ok=True)
-        channel_config = {
-            "TrainingInputMode": "File",
-            "S3DistributionType": "FullyReplicated",
-            "RecordWrapperType": "None",
-        }
+        for channel, config in channels.items():
+            # A pipe's FIFOs lie where the channel's folder would.
+            folder = "" if config["TrainingInputMode"] == "Pipe" else channel
+            os.makedirs(self.path(host, "input", "data", folder), exist_ok=True)
         group = {
             "instance_group_name": DEFAULT_GROUP,
             "instance_type": INSTANCE_TYPE,
@@ -125,7 +137,7 @@ class Hosts:
         }
         for name, content in (
             (config_files.HYPERPARAMETERS, dict(hyperparameters)),
-            (config_files.INPUT_DATA, dict.fromkeys(channels, channel_config)),
+            (config_files.INPUT_DATA, channels),
             (config_files.RESOURCES, {**identity, **(resources or {})}),
         ):
             with open(self.path(host, "input", "config", name), "w") as file:

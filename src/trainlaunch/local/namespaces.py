@@ -1,4 +1,4 @@
-"""Hosts made of Linux namespaces, on a bridge that no other network can reach.
+"""Hosts made of Linux namespaces, on a bridge that no other network can reach into.
 
 One process, the switch, holds the bridge and is PID 1 above all hosts. It ends when its stdin
 does, and then the kernel ends every host, however the caller went away.
@@ -7,30 +7,40 @@ does, and then the kernel ends every host, however the caller went away.
 from __future__ import annotations
 
 import os
+import stat
 import subprocess
+import sys
 from typing import Mapping, Sequence
 
 import psutil
 
+from trainlaunch.local import uplink
+from trainlaunch.local.files import is_inside
 from trainlaunch.local.hosts import Host, Hosts, Stream
 from trainlaunch.model.errors import LaunchError
 from trainlaunch.system.programs import find_program
 
-# /opt/ml needs a mount point, and the machine's own /opt must stay as it is.
+# Makes the folder $2, which the machine must not get, below the folder $1, which exists.
+# That is covered with one in memory that shows the same entries.
+_MOUNT_POINT = """
+mount_point() {
+    cover=$(mktemp -d /run/cover.XXXXXX)
+    mount -t tmpfs -o mode=755 tmpfs "$cover"
+    for entry in "$1"/* "$1"/.[!.]*; do
+        name=$cover/${entry##*/}
+        if [ -L "$entry" ]; then cp -P "$entry" "$name"
+        elif [ -d "$entry" ]; then mkdir "$name"; mount --rbind "$entry" "$name"
+        elif [ -e "$entry" ]; then touch "$name"; mount --bind "$entry" "$name"; fi
+    done
+    mkdir -p "$cover/$2"
+    mount --rbind "$cover" "$1"
+}
+"""
 _SWITCH = """
 set -e
 mount -t tmpfs -o mode=755 tmpfs /run
-mkdir /run/netns /run/opt /run/tmp /run/sshd
-if [ ! -d /opt/ml ]; then
-    mount --rbind /opt /run/opt
-    mount -t tmpfs -o mode=755 tmpfs /opt
-    for entry in /run/opt/* /run/opt/.[!.]*; do
-        name=/opt/${entry##*/}
-        if [ -d "$entry" ] && [ ! -L "$entry" ]; then mkdir "$name"; mount --rbind "$entry" "$name"
-        elif [ -e "$entry" ]; then cp -a "$entry" "$name"; fi
-    done
-    mkdir /opt/ml
-fi
+mkdir /run/netns /run/tmp /run/sshd
+[ -d /opt/ml ] || mount_point /opt ml
 # Each host will need these. A container may hide parts of /proc; an old unshare lacks --map-user.
 unshare --pid --fork --mount-proc true
 [ "$1" = root ] || unshare --map-user=1 true
@@ -50,25 +60,38 @@ mount -t tmpfs tmpfs /dev/shm
 cd /
 exec "$@"
 """
+# On many machines resolv.conf is a link into /run, which the switch has emptied.
+_RESOLVER = """
+set -e
+cat > /run/resolv.conf.hosts
+target=$(readlink -m /etc/resolv.conf)
+case $target in /run/*) mkdir -p "${target%/*}"; touch "$target";; esac
+mount --bind /run/resolv.conf.hosts "$target"
+"""
 # Leaves room for an interface that programs find first.
 _ETH0_INDEX = 100
+_YEAR_IN_CENTISECONDS = 365 * 24 * 3600 * 100
+_SYSTEM_FOLDERS = ("bin", "dev", "etc", "lib", "proc", "run", "sbin", "sys", "usr")
+_DESCRIPTION = "in namespaces, each with its own /opt/ml, hostname and network"
 
 
 class NamespaceHosts(Hosts):
     description = (
-        "in namespaces, each with its own /opt/ml, hostname and network. Unlike on SageMaker, they "
-        "reach only each other; if the script downloads anything, use --isolation loopback"
+        f"{_DESCRIPTION}. Unlike on SageMaker, they reach only each other; if the script downloads "
+        "anything, use --network"
     )
+    reaches_outside = False
 
     def __init__(self, directory: str, hosts: Sequence[str]) -> None:
         super().__init__(directory, hosts)
         self.addresses = {name: f"10.77.0.{number}" for number, name in enumerate(hosts, 2)}
         self._started: list[Host] = []
+        self._uplink: uplink.Uplink | None = None
         self._root = os.geteuid() == 0
         self._tools = {name: _tool(name) for name in ("ip", "nsenter", "unshare")}
         argv = [self._tools["unshare"], *([] if self._root else ["--user", "--map-root-user"])]
-        argv += ["--net", "--mount", "--pid", "--fork", "--kill-child", "sh", "-c", _SWITCH]
-        argv += ["switch", "root" if self._root else "user"]
+        argv += ["--net", "--mount", "--pid", "--fork", "--kill-child", "sh", "-c"]
+        argv += [_MOUNT_POINT + _SWITCH, "switch", "root" if self._root else "user"]
         pipe = subprocess.PIPE
         self._switch = subprocess.Popen(
             argv, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
@@ -92,6 +115,40 @@ class NamespaceHosts(Hosts):
                 host.process.wait()
             self._switch.stdin = None
             self._switch.communicate()
+            if self._uplink:
+                self._uplink.close()
+
+    def connect(self) -> None:
+        """Give the hosts a route and a name server for the outside network."""
+        self._uplink = uplink.Uplink(self._switch_pid)
+        self._ip(
+            f"link set {uplink.DEVICE} master switch up",
+            # It would answer packets that are meant for a host.
+            f"link set {uplink.DEVICE} type bridge_slave flood off",
+            f"link set switch type bridge ageing_time {_YEAR_IN_CENTISECONDS}",
+        )
+        self._shell(_RESOLVER, text=uplink.resolver_config())
+        for host in self.addresses:
+            self._ip(f"route add default via {uplink.GATEWAY} dev eth0 onlink", host=host)
+            self._set_name_services(host, "files dns")
+        self.description = f"{_DESCRIPTION}. They reach other networks through slirp4netns"
+        self.reaches_outside = True
+
+    def add_mount_point(self, path: str) -> bool:
+        existing = path = os.path.realpath(path)
+        while not os.path.exists(existing):
+            existing = os.path.dirname(existing)
+        needed = (self.directory, sys.prefix, sys.base_prefix, "/opt/ml")
+        hides = any(is_inside(os.path.realpath(folder), path) for folder in needed)
+        if hides or not os.path.isdir(existing) or path.split("/")[1] in _SYSTEM_FOLDERS:
+            return False
+        if os.stat(existing).st_mode & stat.S_ISVTX:
+            # Such as /tmp, where an empty folder does no harm and there is too much to cover.
+            os.makedirs(path, exist_ok=True)
+        elif existing != path:
+            script = f'set -e{_MOUNT_POINT}mount_point "$@"'
+            self._shell(script, existing, os.path.relpath(path, existing))
+        return True
 
     def set_known_names(self, host: str, names: Sequence[str]) -> None:
         """Write the host's /etc/hosts. A running host sees the change."""
@@ -175,8 +232,18 @@ class NamespaceHosts(Hosts):
             os.makedirs(self.path(host, ".system", "tmp"))
             self.set_known_names(host, list(self.addresses))
             # No name server can be reached, so none should be asked.
-            with open(self.path(host, ".system", "nsswitch.conf"), "w") as file:
-                file.write("hosts: files\n")
+            self._set_name_services(host, "files")
+
+    def _set_name_services(self, host: str, services: str) -> None:
+        with open(self.path(host, ".system", "nsswitch.conf"), "w") as file:
+            file.write(f"hosts: {services}\n")
+
+    def _shell(self, script: str, *arguments: str, text: str = "") -> None:
+        """Runs it on the switch, whose mounts every host starts with."""
+        argv = [*self._enter(), "sh", "-c", script, "switch", *arguments]
+        done = subprocess.run(argv, input=text, capture_output=True, text=True)
+        if done.returncode:
+            raise LaunchError(f"Cannot set the hosts up: {' '.join(done.stderr.split())}")
 
     def _port(self, host: str) -> str:
         return "port" + self.addresses[host].rpartition(".")[2]

@@ -3,99 +3,179 @@
 from __future__ import annotations
 
 import argparse
-import functools
-import json
+import logging
 import os
-import re
-from typing import Sequence
+from dataclasses import dataclass
+from typing import Iterable, Mapping, Sequence
 
-from trainlaunch.model.environment import Environment
+from trainlaunch.local import command_line
+from trainlaunch.local.job import MOST_HOSTS, Group, Input, Job, is_channel_name, scaled
+from trainlaunch.local.metrics import Metric
+from trainlaunch.local.replay import load_job
+from trainlaunch.model.arguments import unpassable
 from trainlaunch.model.errors import LaunchError, setting_key, suggest
+from trainlaunch.model.record import Record
 from trainlaunch.platforms.settings import load_settings
 from trainlaunch.platforms.toolkit import KEYS, SWITCHES
-from trainlaunch.staging import entry_points
+
+log = logging.getLogger("trainlaunch")
+
+# Each word of --channel-config, and the field of Input that it sets.
+_CHANNEL_WORDS = {
+    **dict.fromkeys(("File", "FastFile", "Pipe"), "mode"),
+    **dict.fromkeys(("FullyReplicated", "ShardedByS3Key"), "distribution"),
+    **dict.fromkeys(("S3Prefix", "ManifestFile"), "data_type"),
+    "RecordIO": "record_wrapper",
+    "Gzip": "compression",
+}
 
 
-class Request:
-    def __init__(
-        self, options: argparse.Namespace, script_arguments: Sequence[str], launcher: Sequence[str]
-    ) -> None:
-        #: Python's arguments for the program that each host runs.
-        self.launcher = launcher
-        self.source, self.program = _locate(options.script, options.source_dir)
-        self.channels = dict(map(_channel, options.channel))
-        self.names = [f"algo-{number}" for number in range(1, options.hosts + 1)]
-        self.hyperparameters = {KEYS["program"]: json.dumps(self.program)}
-        if options.distribution in SWITCHES:
-            self.hyperparameters[SWITCHES[options.distribution]] = "true"
-        elif options.distribution:
-            self.hyperparameters[setting_key("distribution")] = options.distribution
-        if options.processes_per_host:
-            self.hyperparameters[KEYS["processes_per_host"]] = str(options.processes_per_host)
-        self.hyperparameters.update(map(_setting, options.set))
-        self.hyperparameters.update(_hyperparameters(script_arguments))
-        # Once, here, instead of on every host.
-        self.settings = load_settings(self.hyperparameters, os.environ)
-        for name, _ in options.kill_host:
-            if name not in self.names:
-                raise LaunchError(f"--kill-host names {name}. {suggest(name, self.names)}")
-
-    @functools.cached_property
-    def environment(self) -> Environment:
-        """Enough of the job to install for it."""
-        alone = Environment.load(
-            resource_config={"hosts": self.names[:1]}, input_data_config={}, hyperparameters={}
-        )
-        return alone.replace(settings=self.settings)
+@dataclass(frozen=True)
+class Request(Record):
+    job: Job
+    is_replay: bool
+    #: The settings that carry a pasted command line.
+    pasted: Mapping[str, str]
 
 
-def _setting(text: str) -> tuple[str, str]:
-    name, equals, value = text.partition("=")
-    if not equals:
-        raise LaunchError(f"--set {text} must be NAME=VALUE, such as hang_timeout=60.")
-    return setting_key(name.replace("-", "_")), value
-
-
-def _locate(script: str, source_dir: str | None) -> tuple[str, str]:
-    source = os.path.abspath(source_dir or os.path.dirname(script))
-    if not os.path.isdir(source):
-        raise LaunchError(f"The source directory {source} does not exist.")
-    # With --source-dir, the script may be named from there or from here.
-    from_source = source_dir and (
-        os.path.exists(os.path.join(source, script)) or not os.path.exists(script)
+def read_request(options: argparse.Namespace, script_arguments: Sequence[str]) -> Request:
+    original = load_job(options.job) if options.job else Job()
+    job = original.replace(groups=_groups(original, options))
+    if job.groups != original.groups and options.job:
+        job = job.noting(f"the number of hosts: {len(job.hosts)} for its {len(original.hosts)}")
+    hyperparameters = _with_distribution(job.hyperparameters, options)
+    settings = {
+        setting_key(name.replace("-", "_")): value
+        for name, value in _pairs("--set", options.set, "NAME=VALUE, such as hang_timeout=60")
+    }
+    pairs, pasted = command_line.read(script_arguments, job.hyperparameters)
+    if pasted and setting_key("args") in settings:
+        raise LaunchError("Give the script's words after --, or with --set args, but not both.")
+    variables = dict(_pairs("--env", options.env, "NAME=VALUE, such as NCCL_DEBUG=INFO"))
+    job = job.replace(
+        hyperparameters={**hyperparameters, **settings, **pairs, **pasted},
+        variables={**job.variables, **variables},
+        channels=_channels(job, options),
+        metrics=_metrics(job, options.metric),
     )
-    program = os.path.relpath(os.path.join(source, script) if from_source else script, source)
-    if program.startswith("../"):
-        raise LaunchError(f"{script} is outside {source}. Give a --source-dir that holds it.")
-    kind = entry_points.kind_of(entry_points.check_name(program, source), source)
-    # For its complaints.
-    entry_points.launch_arguments(program, kind, source)
-    return source, program
+    _check(job, options)
+    return Request(job, bool(options.job), pasted)
 
 
-def _channel(text: str) -> tuple[str, str]:
-    name, _, path = text.partition("=")
-    if not re.fullmatch(r"[A-Za-z0-9._-]{1,64}", name) or not name.strip(".") or not path:
-        raise LaunchError(f"--channel {text} must be NAME=PATH, such as train=./data.")
-    if not os.path.exists(path):
-        raise LaunchError(f"The path {path} of the channel {name} does not exist.")
-    return name, os.path.abspath(path)
+def _pairs(option: str, texts: Iterable[str], form: str) -> list[tuple[str, str]]:
+    pairs = []
+    for text in texts:
+        name, equals, value = text.partition("=")
+        if not name or not equals:
+            raise LaunchError(f"{option} {text} must be {form}.")
+        pairs.append((name, value))
+    return pairs
 
 
-def _hyperparameters(arguments: Sequence[str]) -> dict[str, str]:
-    found, words = {}, iter(arguments)
-    for word in words:
-        name, equals, attached = word.lstrip("-").partition("=")
-        value = attached if equals else next(words, None)
-        if (
-            not word.startswith("-")
-            or not name
-            or value is None
-            or (value.startswith("--") and not equals)
-        ):
-            raise LaunchError(
-                f"Hyperparameters come in pairs, as --key value, and {word} has no partner. For a "
-                "bare switch, give it the value true and use --set arg_style=flags."
-            )
-        found[name] = value
-    return found
+def _known(option: str, name: str, names: Iterable[str], kind: str) -> str:
+    if name not in (names := list(names)):
+        advice = suggest(name, names) if names else f"The job has no {kind}."
+        raise LaunchError(f"{option} names {name}, which is no {kind}. {advice}")
+    return name
+
+
+def _groups(job: Job, options: argparse.Namespace) -> tuple[Group, ...]:
+    groups = {group.name: group for group in job.groups}
+    if options.instance_group and not options.job:
+        groups = {name: Group(name) for name, _ in options.instance_group}
+    for name, count in options.instance_group:
+        _known("--instance-group", name, groups, "instance group")
+        groups[name] = groups[name].replace(count=count)
+    if options.hosts:
+        return scaled(list(groups.values()), options.hosts)
+    if (hosts := sum(group.count for group in groups.values())) > MOST_HOSTS:
+        raise LaunchError(f"The job has {hosts} hosts. Give --hosts {MOST_HOSTS} or fewer.")
+    return tuple(groups.values())
+
+
+def _with_distribution(present: Mapping[str, str], options: argparse.Namespace) -> dict[str, str]:
+    hyperparameters = dict(present)
+    if options.distribution:
+        for key in (*SWITCHES.values(), setting_key("distribution")):
+            hyperparameters.pop(key, None)
+        if options.distribution in SWITCHES:
+            hyperparameters[SWITCHES[options.distribution]] = "true"
+        # A job may also have switches in its variables or files, and only the setting beats those.
+        if options.distribution not in SWITCHES or options.job:
+            hyperparameters[setting_key("distribution")] = options.distribution
+    if options.processes_per_host:
+        hyperparameters[KEYS["processes_per_host"]] = str(options.processes_per_host)
+    if options.processes_per_host or options.hosts or options.instance_group:
+        hyperparameters.pop(KEYS["total_processes"], None)
+    return hyperparameters
+
+
+def _channels(job: Job, options: argparse.Namespace) -> dict[str, Input]:
+    channels = dict(job.channels)
+    form = "NAME=PATH, such as train=./data or train=s3://bucket/data"
+    for name, location in _pairs("--channel", options.channel, form):
+        if not is_channel_name(name) or not location:
+            raise LaunchError(f"--channel {name}={location} must be {form}.")
+        if options.job and name not in job.channels:
+            known = ", ".join(job.channels) or "none"
+            log.warning("The job has no channel %s, so that is added. It has: %s", name, known)
+        channels[name] = _relocated(channels.get(name, Input(name, "")), location)
+    form = "NAME=WORD,..., such as train=Pipe,ShardedByS3Key"
+    for name, words in _pairs("--channel-config", options.channel_config, form):
+        _known("--channel-config", name, channels, "channel")
+        for word in words.split(","):
+            channels[name] = _configured(channels[name], word.strip())
+    # A limit for one channel wins over the limit for all.
+    for name, limit in sorted(options.max_files, key=lambda pair: pair[0]):
+        for limited in [_known("--max-files", name, channels, "channel")] if name else channels:
+            channels[limited] = channels[limited].replace(max_files=limit)
+    return channels
+
+
+def _relocated(channel: Input, location: str) -> Input:
+    if location.startswith("s3://"):
+        is_manifest = location.endswith(".manifest")
+    elif os.path.exists(location := os.path.expanduser(location)):
+        location = os.path.abspath(location)
+        is_manifest = location.endswith(".manifest") and "Manifest" in channel.data_type
+    else:
+        raise LaunchError(f"The path {location} of the channel {channel.name} does not exist.")
+    if not is_manifest:
+        return channel.replace(location=location, data_type="S3Prefix")
+    data_type = channel.data_type if "Manifest" in channel.data_type else "ManifestFile"
+    return channel.replace(location=location, data_type=data_type)
+
+
+def _configured(channel: Input, word: str) -> Input:
+    key, colon, value = word.partition(":")
+    if colon and key == "group":
+        return channel.replace(groups=(*channel.groups, value))
+    if colon and key == "type":
+        return channel.replace(content_type=value)
+    for known, field in _CHANNEL_WORDS.items():
+        if word.lower() == known.lower():
+            return channel.replace(**{field: known})
+    choices = [*_CHANNEL_WORDS, "group:NAME", "type:CONTENT_TYPE"]
+    raise LaunchError(f"--channel-config has the unknown word {word!r}. {suggest(word, choices)}")
+
+
+def _metrics(job: Job, given: Iterable[str]) -> tuple[Metric, ...]:
+    pairs = dict(_pairs("--metric", given, r"NAME=REGEX, such as 'loss=loss: (\S+)'"))
+    added = [Metric.from_api({"Name": name, "Regex": regex}) for name, regex in pairs.items()]
+    return (*(metric for metric in job.metrics if metric.name not in pairs), *added)
+
+
+def _check(job: Job, options: argparse.Namespace) -> None:
+    # Once, here, instead of on every host.
+    load_settings(job.hyperparameters, {**os.environ, **job.variables})
+    for name, value in job.variables.items():
+        if problem := "its name holds =" if "=" in name else unpassable(f"{name}={value}"):
+            raise LaunchError(f"The variable {name} cannot be set: {problem}. Remove it.")
+    for channel in job.channels.values():
+        for name in channel.groups:
+            groups = [group.name for group in job.groups]
+            _known(f"The channel {channel.name}", name, groups, "instance group")
+    for name, _ in options.kill_host:
+        _known("--kill-host", name, job.hosts, "host")
+    for name, _ in options.kill_host_on:
+        _known("--kill-host-on", name, job.hosts, "host")

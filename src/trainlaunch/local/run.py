@@ -10,65 +10,47 @@ import os
 import subprocess
 import sys
 import tempfile
-from typing import Sequence
+from typing import Iterator, Sequence
 
-from trainlaunch.local import workspace
+from trainlaunch.local import caveats, checkpoints, workspace
+from trainlaunch.local.cache import Cache
+from trainlaunch.local.channels import Channels
+from trainlaunch.local.code import find_code
 from trainlaunch.local.control import Platform
+from trainlaunch.local.files import counted
 from trainlaunch.local.hosts import Host, Hosts
-from trainlaunch.local.interpreters import layered_python, variables_for
-from trainlaunch.local.keeper import Keeper
+from trainlaunch.local.layout import Inputs, Layout
+from trainlaunch.local.logs import Logs
 from trainlaunch.local.loopback import LoopbackHosts
 from trainlaunch.local.namespaces import NamespaceHosts
-from trainlaunch.local.request import Request
-from trainlaunch.local.summary import summarise
+from trainlaunch.local.request import Request, read_request
+from trainlaunch.local.summary import Summary
 from trainlaunch.model.errors import LaunchError
-from trainlaunch.staging import entry_points, steps
-from trainlaunch.system.lines import outlet_to
-from trainlaunch.system.relay import STDERR, STDOUT, Relay
 
 log = logging.getLogger("trainlaunch")
 
 _TRAIN = ("-m", "trainlaunch")
-_COLOURS = (36, 33, 32, 35, 34, 31)
 
 
 def run_locally(
     options: argparse.Namespace, script_arguments: Sequence[str], *, own_runner: bool
 ) -> int:
     """With ``own_runner``, the hosts run the program that has passed one to ``main``."""
-    request = Request(options, script_arguments, _own_program() if own_runner else _TRAIN)
-    if options.dry_run:
-        with tempfile.TemporaryDirectory() as scratch:
-            return _dry_run(request, workspace.prepare_output(scratch), options)
-    output = workspace.prepare_output(options.output)
-    checkpoints = os.path.abspath(options.checkpoints or os.path.join(output, "checkpoints"))
-    os.makedirs(checkpoints, exist_ok=True)
-    hosts, relays = [], []
-    with _cluster(output, request.names, options.isolation) as cluster:
-        pythons = {name: _lay_out(request, cluster, name, checkpoints) for name in request.names}
-        for name, python in pythons.items():
-            _install(request, python, cluster.path(name, "code"))
-        if os.listdir(checkpoints):
-            log.info("The hosts start with the checkpoints in %s", checkpoints)
-        if len(request.names) == 1:
-            # For breakpoint().
-            cluster.stdin = None
-        platform = Platform(options.stop_after, options.kill_host)
-        for name, python in pythons.items():
-            (out, out_end), (err, err_end) = os.pipe(), os.pipe()
-            installed = {steps.INSTALLED_VARIABLE: os.path.join(cluster.base_dir(name), "code")}
-            hosts.append(
-                _start(request, cluster, name, [python], installed, checkpoints, out_end, err_end)
-            )
-            os.close(out_end)
-            os.close(err_end)
-            relays.append(Relay(out, outlet_to(STDOUT.write, _prefix(request.names, name, 1))))
-            relays.append(Relay(err, outlet_to(STDERR.write, _prefix(request.names, name, 2))))
-        platform.watch(hosts)
-    for relay in relays:
-        relay.finish()
-        relay.ended.wait()
-    return summarise(output, checkpoints, hosts, platform)
+    launcher = _own_program() if own_runner else _TRAIN
+    request = read_request(options, script_arguments)
+    if not options.dry_run:
+        workspace.check_output(options.output)
+    if request.is_replay:
+        log.info("Replaying %s on %s", request.job.name, counted(len(request.job.hosts), "host"))
+    cache = Cache(options.cache, request.job.region)
+    with tempfile.TemporaryDirectory(prefix="trainlaunch-") as scratch:
+        job, code = find_code(request.job, options, cache, scratch)
+        channels = Channels(job, cache, code.channels)
+        inputs = Inputs(job, code, channels, launcher, request.is_replay)
+        if options.dry_run:
+            return _dry_run(inputs, workspace.prepare_output(f"{scratch}/output"), options)
+        channels.fetch()
+        return _run(inputs, request, cache, options)
 
 
 def _own_program() -> Sequence[str]:
@@ -82,16 +64,72 @@ def _own_program() -> Sequence[str]:
     return (os.path.abspath(str(main.__file__)),)
 
 
-def _dry_run(request: Request, output: str, options: argparse.Namespace) -> int:
-    plans = []
-    os.mkdir(checkpoints := os.path.join(output, "checkpoints"))
-    with _cluster(output, request.names, options.isolation) as cluster:
-        for name in request.names:
-            python = _lay_out(
-                request, cluster, name, os.path.abspath(options.checkpoints or output)
+def _run(inputs: Inputs, request: Request, cache: Cache, options: argparse.Namespace) -> int:
+    job, output = inputs.job, workspace.prepare_output(options.output)
+    store = checkpoints.prepare_store(options.checkpoints, output, cache)
+    mode = options.checkpoint_mode or ("separate" if request.is_replay else "shared")
+    with open(os.path.join(output, workspace.METRICS), "w") as file:
+        json.dump([metric.to_api() for metric in job.metrics], file, indent=2)
+    with contextlib.ExitStack() as afterwards:
+        with _cluster(output, inputs, options) as cluster:
+            layout = Layout(inputs, cluster, store, shared=mode == "shared")
+            afterwards.callback(layout.tidy)
+            _lay_out(layout, inputs, options)
+            for name in job.hosts:
+                layout.install(name)
+            summary = Summary(request, output, store, is_offline=not cluster.reaches_outside)
+            if os.listdir(store):
+                log.info("The hosts start with the checkpoints in %s", store)
+            if mode == "separate":
+                folders = {name: layout.checkpoint_folder(name) for name in job.hosts}
+                separate = checkpoints.SeparateCheckpoints(store, folders)
+                afterwards.callback(separate.tidy)
+            if len(job.hosts) == 1:
+                # For breakpoint().
+                cluster.stdin = None
+            platform = Platform(
+                options.stop_after, options.kill_host, options.stop_on, options.kill_host_on
             )
-            argv = [python, "--dry-run", *(["--json"] if options.json else [])]
-            host = _start(request, cluster, name, argv, {}, checkpoints, subprocess.PIPE, 2)
+            hosts = _watch(layout, inputs, cluster, platform, summary)
+        if mode == "separate":
+            summary.add_clashes(separate.collect(), "the checkpoint ")
+        return summary.print(hosts, platform)
+
+
+def _watch(
+    layout: Layout, inputs: Inputs, cluster: Hosts, platform: Platform, summary: Summary
+) -> list[Host]:
+    """Starts the hosts, and returns when they have ended and their output has been shown."""
+    hosts = []
+    folder = os.path.join(cluster.directory, workspace.LOGS)
+    triggers = [*platform.triggers, *summary.triggers]
+    with contextlib.ExitStack() as stack:
+        logs = Logs(folder, cluster.names, [tally.add for tally in summary.tallies], triggers)
+        stack.callback(logs.close)
+        feeders = stack.enter_context(contextlib.ExitStack())
+        # First of all, because a process that is left could hold a FIFO open.
+        stack.callback(cluster.close)
+        for name in cluster.names:
+            for feeder in inputs.channels.feeders(name, cluster.path(name), platform.fail):
+                feeders.callback(feeder.close)
+            ends = logs.open(name)
+            hosts.append(layout.start(name, *ends))
+            for end in ends:
+                os.close(end)
+        platform.watch(hosts)
+    return hosts
+
+
+def _dry_run(inputs: Inputs, output: str, options: argparse.Namespace) -> int:
+    plans = []
+    with _cluster(output, inputs, options) as cluster:
+        layout = Layout(
+            inputs, cluster, os.path.abspath(options.checkpoints or output), shared=False
+        )
+        _lay_out(layout, inputs, options)
+        for name in cluster.names:
+            arguments = ["--dry-run", "--json"] if options.json else ["--dry-run"]
+            host = layout.start(name, subprocess.PIPE, 2, *arguments)
             plans.append(host.process.communicate()[0].decode())
             if host.process.returncode:
                 return 1
@@ -100,69 +138,27 @@ def _dry_run(request: Request, output: str, options: argparse.Namespace) -> int:
     return 0
 
 
-def _cluster(output: str, names: Sequence[str], isolation: str | None) -> Hosts:
+def _lay_out(layout: Layout, inputs: Inputs, options: argparse.Namespace) -> None:
+    layout.make()
+    # A runner of the user's own may do anything with the number.
+    if options.processes_per_host and inputs.launcher == _TRAIN:
+        caveats.check_process_count(layout.environment(inputs.job.hosts[0]))
+
+
+@contextlib.contextmanager
+def _cluster(output: str, inputs: Inputs, options: argparse.Namespace) -> Iterator[Hosts]:
     cluster: Hosts | None = None
-    if isolation != "loopback":
+    if options.isolation != "loopback":
         try:
-            cluster = NamespaceHosts(output, names)
+            cluster = NamespaceHosts(output, inputs.job.hosts)
         except LaunchError as error:
-            if isolation:
+            if options.isolation:
                 raise LaunchError(f"This user {error}. Use --isolation loopback.") from error
             log.info("Falling back, because this user %s", error)
-    cluster = cluster or LoopbackHosts(output, names)
-    log.info("The hosts run %s", cluster.description)
-    return cluster
-
-
-def _lay_out(request: Request, cluster: Hosts, name: str, checkpoints: str) -> str:
-    """Returns the host's Python."""
-    cluster.configure(name, request.hyperparameters, list(request.channels))
-    skipped = {checkpoints, *request.channels.values()} - {request.source}
-    workspace.copy_code(request.source, cluster.path(name, "code"), skipped)
-    return layered_python(cluster.path(name, ".system", "python"))
-
-
-def _install(request: Request, python: str, code: str) -> None:
-    """Out here, because hosts in namespaces have no network."""
-    kind = entry_points.kind_of(request.program, code)
-    for command in steps.install_steps(request.environment, kind, code).values():
-        log.info("For %s, %s", os.path.basename(os.path.dirname(code)), command.name)
-        variables = {"PIP_QUIET": "1", **variables_for(python)}
-        with contextlib.closing(Keeper()) as keeper:
-            process = subprocess.Popen(
-                [python, *command.argv[1:]], env=variables, cwd="/", stdout=2
-            )
-            keeper.keep(process.pid)
-            if process.wait():
-                raise LaunchError(f"{command.name} failed. The output above says why.")
-
-
-def _start(
-    request: Request,
-    cluster: Hosts,
-    name: str,
-    argv: Sequence[str],
-    variables: dict[str, str],
-    checkpoints: str,
-    output: int,
-    errors: int,
-) -> Host:
-    python, *arguments = argv
-    return cluster.start(
-        name,
-        [python, *request.launcher, *arguments],
-        {"TRAINING_JOB_NAME": "local", **variables_for(python), **variables},
-        output=output,
-        errors=errors,
-        read_only=workspace.channel_mounts(cluster.path(name), request.channels),
-        shared={"/opt/ml/checkpoints": checkpoints},
-    )
-
-
-def _prefix(names: Sequence[str], name: str, descriptor: int) -> str | None:
-    if len(names) == 1:
-        return None
-    plain = f"{name:{len(names[-1])}} |"
-    if not os.isatty(descriptor) or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
-        return f"{plain} "
-    return f"\x1b[{_COLOURS[names.index(name) % len(_COLOURS)]}m{plain}\x1b[0m "
+    with cluster or LoopbackHosts(output, inputs.job.hosts) as cluster:
+        if options.network and isinstance(cluster, NamespaceHosts):
+            cluster.connect()
+        log.info("The hosts run %s", cluster.description)
+        if inputs.is_replay:
+            caveats.describe_replay(inputs, cluster, options)
+        yield cluster

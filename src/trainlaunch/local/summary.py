@@ -5,57 +5,114 @@ from __future__ import annotations
 import os
 import signal
 import sys
-from typing import Sequence
+from typing import Mapping, Sequence
 
+from trainlaunch.diagnosis.masking import Masker
 from trainlaunch.diagnosis.statuses import exit_code
+from trainlaunch.local import metrics, workspace
 from trainlaunch.local.control import Platform
 from trainlaunch.local.hosts import Host
-from trainlaunch.local.workspace import merge_models
+from trainlaunch.local.logs import Trigger
+from trainlaunch.local.request import Request
 from trainlaunch.model.outcome import REASON_LIMIT
 
 _NAMES_SHOWN = 10
+# As the C library, curl, botocore and Hugging Face say it.
+_NO_NETWORK = (
+    "Temporary failure in name resolution|Name or service not known|Network is unreachable"
+    "|Could not resolve host|Could not connect to the endpoint URL|couldn't connect to 'http"
+)
 
 
-def summarise(output: str, checkpoints: str, hosts: Sequence[Host], platform: Platform) -> int:
-    """Returns the job's exit status."""
-    lines = [""]
-    for host in hosts:
-        status = exit_code(host.process.returncode)
-        state = f"failed, status {status}" if status else "succeeded"
-        state = "killed" if host.name in platform.killed else state
-        lines.append(f"{host.name:10}{state:20}{platform.seconds[host.name]:8.1f} s")
-    lines.append("")
-    clashes = merge_models(output, [host.name for host in hosts])
-    for name in list(clashes)[:_NAMES_SHOWN]:
-        lines.append(
-            f"Warning: {name} was saved by {' and '.join(clashes[name])}. SageMaker keeps only one "
-            "of them; save on one host, or under different names."
-        )
-    model, by_name = os.path.join(output, "model"), {host.name: host for host in hosts}
-    failed = [
-        by_name[n] for n in (*platform.killed, *platform.seconds) if by_name[n].process.returncode
-    ]
-    ended = "The job was stopped cleanly" if platform.interrupted else "The job succeeded"
-    if failed:
-        lines += [
-            f"The job failed: {_reason(failed[0], platform)}",
-            f"Each host's /opt/ml is in {output}",
+class Summary:
+    def __init__(
+        self, request: Request, output: str, checkpoints: str, *, is_offline: bool
+    ) -> None:
+        self._request, self._output, self._checkpoints = request, output, checkpoints
+        self.tallies = [metrics.Tally(metric) for metric in request.job.metrics]
+        #: It waits for a sign that the script has missed the network.
+        self.triggers = [Trigger(_NO_NETWORK)] if is_offline else []
+        self._warnings: list[str] = []
+
+    def add_clashes(self, clashes: Mapping[str, Sequence[str]], kind: str = "") -> None:
+        self._warnings += [
+            f"Warning: {kind}{name} was saved by {' and '.join(clashes[name])}. SageMaker keeps "
+            "only one of them; save on one host, or under different names."
+            for name in list(clashes)[:_NAMES_SHOWN]
         ]
-    elif saved := sorted(os.listdir(model)):
-        lines.append(f"{ended}. The model is in {model}: {', '.join(saved[:_NAMES_SHOWN])}")
-    else:
-        lines.append(f"{ended}, and saved no model. Each host's /opt/ml is in {output}")
-    if os.listdir(checkpoints):
-        lines.append(f"To resume from its checkpoints, run with --checkpoints {checkpoints}")
-    print("\n".join(lines), file=sys.stderr)
-    if platform.killed:
-        return 128 + signal.SIGKILL
-    return exit_code(failed[0].process.returncode) if failed else 0
+
+    def print(self, hosts: Sequence[Host], platform: Platform) -> int:
+        """Merges the hosts' results first. Returns the job's exit status."""
+        by_name = {host.name: host for host in hosts}
+        self.add_clashes(workspace.merge_folders(self._output, list(by_name), workspace.MODEL))
+        merged = workspace.merge_folders(self._output, list(by_name), workspace.DATA)
+        self.add_clashes(merged, f"{workspace.DATA}/")
+        in_order = (by_name[name] for name in (*platform.killed, *platform.seconds))
+        failed = next((host for host in in_order if host.process.returncode), None)
+        unfired = [t.pattern.pattern for t in platform.triggers if not t.has_matched]
+        self._warnings += [f"Warning: no line of the logs matched {text}" for text in unfired]
+        paragraphs = [
+            [_status_line(host, platform) for host in hosts],
+            metrics.describe(self.tallies),
+            self._pasted(),
+            [*self._warnings, *self._verdict(failed, platform), *self._places()],
+        ]
+        print("".join("\n" + "\n".join(p) + "\n" for p in paragraphs if p), end="", file=sys.stderr)
+        if platform.fault:
+            return 1
+        if platform.killed:
+            return 128 + signal.SIGKILL
+        return exit_code(failed.process.returncode) if failed else 0
+
+    def _pasted(self) -> list[str]:
+        if not (settings := self._request.pasted):
+            return []
+        job = self._request.job
+        mask = Masker(job.hyperparameters, job.variables)
+        return [
+            "For the same command line on SageMaker, add these hyperparameters:",
+            *(mask(f"  {name!r}: {value!r},") for name, value in settings.items()),
+        ]
+
+    def _verdict(self, failed: Host | None, platform: Platform) -> list[str]:
+        model = os.path.join(self._output, workspace.MODEL)
+        ended = "The job was stopped cleanly" if platform.interrupted else "The job succeeded"
+        if reason := platform.fault or (failed and _reason(failed, platform)):
+            lines = [f"The job failed: {reason}", f"Each host's /opt/ml is in {self._output}"]
+        elif saved := sorted(os.listdir(model)):
+            lines = [f"{ended}. The model is in {model}: {', '.join(saved[:_NAMES_SHOWN])}"]
+        else:
+            lines = [f"{ended}, and saved no model. Each host's /opt/ml is in {self._output}"]
+        if (reason or platform.interrupted) and any(t.has_matched for t in self.triggers):
+            lines.insert(1, "Hint: the hosts have no network here. Give them one with --network.")
+        if original := self._request.job.failure_reason.strip():
+            printable = "".join(c if c.isprintable() else " " for c in original)
+            lines.append(f"On SageMaker it failed with: {' '.join(printable.split())[:300]}")
+        return lines
+
+    def _places(self) -> list[str]:
+        lines = [f"Each host's log is in {os.path.join(self._output, workspace.LOGS)}"]
+        if os.listdir(self._checkpoints):
+            lines.append(
+                f"To resume from its checkpoints, run with --checkpoints {self._checkpoints}"
+            )
+            if self._request.is_replay and not self._request.job.checkpoint_uri:
+                lines.append(
+                    "Warning: the job has no CheckpointConfig, so SageMaker would lose them."
+                )
+        return lines
+
+
+def _status_line(host: Host, platform: Platform) -> str:
+    status = exit_code(host.process.returncode)
+    state = f"failed, status {status}" if status else "succeeded"
+    state = "killed" if host.name in platform.killed else state
+    return f"{host.name:10}{state:20}{platform.seconds[host.name]:8.1f} s"
 
 
 def _reason(host: Host, platform: Platform) -> str:
     if host.name in platform.killed:
-        return f"{host.name} was killed (--kill-host)"
+        return f"{host.name} was killed ({platform.killed[host.name]})"
     try:
         with open(os.path.join(host.directory, "output", "failure"), errors="replace") as file:
             return file.read(REASON_LIMIT)

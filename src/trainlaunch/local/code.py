@@ -1,0 +1,152 @@
+"""Finds the code that the hosts run: the user's own folder, or else the replayed job's upload."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import re
+import shutil
+import tempfile
+from dataclasses import dataclass, field
+from typing import Mapping
+
+from trainlaunch.local.cache import Cache
+from trainlaunch.local.channels import place
+from trainlaunch.local.job import Input, Job
+from trainlaunch.local.listing import Item, list_items, objects_in, path_of
+from trainlaunch.model.errors import LaunchError
+from trainlaunch.model.hyperparameters import decode
+from trainlaunch.model.record import Record
+from trainlaunch.platforms.toolkit import KEYS
+from trainlaunch.staging import entry_points, without_file_scheme
+from trainlaunch.staging.fetch import fetch
+
+
+@dataclass(frozen=True)
+class Code(Record):
+    #: A folder on this machine.
+    source: str
+    program: str
+    #: Where each host has its copy, from its /opt/ml.
+    folder: str = "code"
+    #: Patterns of what is not copied.
+    excluded: tuple[str, ...] = ()
+    #: The channels that bring the code and no data. Each host gets a copy of the folder, if any.
+    channels: Mapping[str, str] = field(default_factory=dict)
+
+
+def find_code(
+    job: Job, options: argparse.Namespace, cache: Cache, scratch: str
+) -> tuple[Job, Code]:
+    """Returns the job with its program named and its upload forgotten."""
+    program, upload = _look_up(job, "program"), _look_up(job, "source")
+    in_channel = re.fullmatch(r"/opt/ml/input/data/([^/]+)/?(.*)", upload)
+    channel = job.channels.get(in_channel[1]) if in_channel else None
+    if options.script:
+        code = own_code(options.script, options.source_dir)
+    elif not program:
+        raise LaunchError(
+            "The job names no script: its image holds the code, or it is a built-in algorithm. "
+            "If you have the script, run: train local SCRIPT --job JOB"
+        )
+    elif options.source_dir:
+        code = own_code(re.sub("^/opt/ml/code/", "", program), options.source_dir)
+    else:
+        if in_channel and channel:
+            upload = os.path.join(download(channel, cache, scratch), in_channel[2])
+        source = unpack(upload, cache, scratch)
+        code = own_code(entry_points.check_name(program, "/opt/ml/code"), source)
+    if job.container_command:
+        job = job.noting(f"the container's entry point, {' '.join(job.container_command)[:80]}")
+    spellings = [s for name in ("program", "source") for s in (KEYS[name], KEYS[name].upper())]
+    job = job.replace(
+        hyperparameters={
+            **{n: v for n, v in job.hyperparameters.items() if n != KEYS["source"]},
+            KEYS["program"]: json.dumps(code.program),
+        },
+        variables={n: v for n, v in job.variables.items() if n not in spellings},
+    )
+    # A channel of data may hold the code too.
+    only_code = {channel.name: ""} if channel and channel.name == "code" else {}
+    return job, code.replace(excluded=tuple(options.exclude), channels=only_code)
+
+
+def own_code(script: str, source_dir: str | None) -> Code:
+    source = os.path.abspath(source_dir or os.path.dirname(script))
+    if not os.path.isdir(source):
+        raise LaunchError(f"The source directory {source} does not exist.")
+    # With --source-dir, the script may be named from there or from here.
+    from_source = source_dir and (
+        os.path.exists(os.path.join(source, script)) or not os.path.exists(script)
+    )
+    program = os.path.relpath(os.path.join(source, script) if from_source else script, source)
+    if program.startswith("../"):
+        raise LaunchError(f"{script} is outside {source}. Give a --source-dir that holds it.")
+    if _is_json(os.path.join(source, program)):
+        raise LaunchError(
+            f"{script} is JSON, not a program. To replay a job, run: train local --job {script}"
+        )
+    kind = entry_points.kind_of(entry_points.check_name(program, source), source)
+    # For its complaints.
+    entry_points.launch_arguments(program, kind, source)
+    return Code(source, program)
+
+
+def download(channel: Input, cache: Cache, scratch: str) -> str:
+    """A new folder with the whole channel."""
+    whole = channel.replace(max_files=None)
+    return _copy_here(list_items(whole, cache), f"the channel {channel.name}", cache, scratch)
+
+
+def unpack(upload: str, cache: Cache, scratch: str) -> str:
+    """A folder with what the launcher would fetch from there."""
+    remedy = "Or give your own copy of the code with --source-dir."
+    path = without_file_scheme(upload)
+    if not path or path.startswith("/opt/ml/"):
+        raise LaunchError("The job's code is in its image. Give your own copy with --source-dir.")
+    try:
+        if path.startswith("s3://"):
+            path = _download_upload(path, cache, scratch)
+        if os.path.isdir(path):
+            return path
+        fetch(path, folder := tempfile.mkdtemp(dir=scratch))
+    except LaunchError as error:
+        raise LaunchError(f"{error} {remedy}") from error
+    return folder
+
+
+def _download_upload(uri: str, cache: Cache, scratch: str) -> str:
+    """Returns a file's path if that very object exists, and else a folder's."""
+    first = cache.list(uri, 1)
+    if first and first[0].uri == uri:
+        name = os.path.basename(uri)
+        return os.path.join(_copy_here([Item(name, (first[0],))], "the code", cache, scratch), name)
+    items = list_items(Input("code", uri.rstrip("/") + "/"), cache)
+    return _copy_here(items, "the code", cache, scratch)
+
+
+def _copy_here(items: list[Item], what: str, cache: Cache, scratch: str) -> str:
+    cache.download(objects_in(items), what)
+    folder = tempfile.mkdtemp(dir=scratch)
+    place({item.name: path_of(item, cache) for item in items}, folder, shutil.copy)
+    return folder
+
+
+def _look_up(job: Job, option: str) -> str:
+    key = KEYS[option]
+    given = [job.hyperparameters.get(key), job.variables.get(key.upper()), job.variables.get(key)]
+    if option == "program":
+        # For this one, the variable wins.
+        given.insert(0, given[1])
+    value = decode(next(filter(None, given), None))
+    return "" if value is None else str(value)
+
+
+def _is_json(path: str) -> bool:
+    if path.endswith(".py") or not os.path.isfile(path) or not os.access(path, os.R_OK):
+        return False
+    with open(path, "rb") as file:
+        return path.lower().endswith(".json") or bool(
+            re.match(rb'\s*\{\s*".*?"\s*:', file.read(512))
+        )

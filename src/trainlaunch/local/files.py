@@ -1,0 +1,62 @@
+"""Sizes, links and snapshots of the files that a local run hands to its hosts."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+from typing import Dict, Tuple
+
+from trainlaunch.model.errors import LaunchError
+
+#: Each file's size and time of change, by its path from the folder.
+Snapshot = Dict[str, Tuple[int, int]]
+
+
+def in_words(size: float) -> str:
+    for unit, factor in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if size >= factor:
+            return f"{size / factor:.{1 if size < 10 * factor else 0}f} {unit}"
+    return f"{size:.0f} bytes"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def check_room(folder: str, size: int, what: str, remedy: str) -> None:
+    free = shutil.disk_usage(folder).free
+    if size > free:
+        raise LaunchError(
+            f"{what} would take {in_words(size)}, and {folder} has {in_words(free)} free. {remedy}"
+        )
+
+
+def snapshot(folder: str) -> Snapshot:
+    found = {}
+    for parent, folders, files in os.walk(folder):
+        links = [name for name in folders if os.path.islink(os.path.join(parent, name))]
+        for path in (os.path.join(parent, name) for name in (*files, *links)):
+            status = os.lstat(path)
+            found[os.path.relpath(path, folder)] = status.st_size, status.st_mtime_ns
+    return found
+
+
+def remove_unchanged(folder: str, before: Snapshot) -> None:
+    """Frees the room of copies that nobody has touched."""
+    for name, state in snapshot(folder).items():
+        if before.get(name) == state:
+            with contextlib.suppress(OSError):
+                os.unlink(os.path.join(folder, name))
+
+
+def link_or_copy(path: str, target: str) -> None:
+    try:
+        os.link(path, target, follow_symlinks=False)
+    except (OSError, NotImplementedError):
+        shutil.copy2(path, target, follow_symlinks=False)
+
+
+def is_inside(path: str, folder: str) -> bool:
+    """Also true of the folder itself."""
+    return os.path.commonpath([path, folder]) == folder
