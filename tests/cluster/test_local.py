@@ -240,11 +240,13 @@ def test_a_dry_run_shows_every_host_and_leaves_nothing(tmp_path, user):
         (["t.py", "--kill-host", "algo-2@1"], "--kill-host names algo-2"),
         (["t.py", "--kill-host", "algo-1"], "is not NAME@SECONDS"),
         (["t.py", "--isolation", "namespaces"], "Use --isolation loopback"),
-        (["t.py", "--", "--flag", "--key", "1"], "Hyperparameters come in pairs"),
+        (["job.json"], "To replay a job, run: train local --job job.json"),
+        (["job"], "job is JSON, not a program"),
+        ([], "give a SCRIPT to run, or a --job to replay"),
     ],
 )
 def test_mistakes(tmp_path, arguments, message):
-    write_files(tmp_path, {"t.py": ""})
+    write_files(tmp_path, {"t.py": "", "job.json": "{}", "job": '{\n "TrainingJobName": "a"}'})
     run = LocalRun(tmp_path, *arguments, user="confined").wait()
     assert run.status != 0
     assert message in run.text

@@ -91,7 +91,7 @@ class Cache:
         log.info(
             "Downloading %s to %s: %s, %s%s%s",
             *(what, self.directory, counted(len(missing), "file"), in_words(size)),
-            f"; {cached:,} more are there already" if cached else "",
+            f"; {cached:,} more in the cache" if cached else "",
             f". {remedy}" if remedy and size > _LARGE else "",
         )
         with _explained(what), _progress(size) as advance:

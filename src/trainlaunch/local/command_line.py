@@ -23,16 +23,18 @@ class _Piece(Record):
 def read(words: Sequence[str], present: Mapping[str, str]) -> tuple[dict[str, str], dict[str, str]]:
     """The hyperparameters among the words, and the settings that carry a whole command line.
 
-    ``present`` holds a replayed job's hyperparameters, which the script must still get.
+    ``present`` holds the hyperparameters so far. A replayed job's must still reach the script.
     """
     pieces = _split(words)
     pairs = {piece.name: piece.value for piece in pieces if piece.name}
-    if len(pairs) == len(pieces):
+    # A repeated option is no hyperparameter, unless a chosen style says that all are.
+    may_repeat = setting_key("arg_style") in present
+    if all(piece.name for piece in pieces) and (len(pairs) == len(pieces) or may_repeat):
         return pairs, {}
     taken = {name for name in pairs if name in present or not _is_for_script(name)}
     rest = [word for piece in pieces if piece.name not in taken for word in piece.words]
     settings = {setting_key("args"): json.dumps(rest, ensure_ascii=False)}
-    if any(map(_is_for_script, present)):
+    if any(map(_is_for_script, present)) or setting_key("hyperparameters_file") in present:
         return {name: pairs[name] for name in pairs if name in taken}, settings
     return pairs, {setting_key("arg_style"): "none", **settings}
 

@@ -48,7 +48,7 @@ def read_request(options: argparse.Namespace, script_arguments: Sequence[str]) -
         setting_key(name.replace("-", "_")): value
         for name, value in _pairs("--set", options.set, "NAME=VALUE, such as hang_timeout=60")
     }
-    pairs, pasted = command_line.read(script_arguments, job.hyperparameters)
+    pairs, pasted = command_line.read(script_arguments, {**hyperparameters, **settings})
     if pasted and setting_key("args") in settings:
         raise LaunchError("Give the script's words after --, or with --set args, but not both.")
     variables = dict(_pairs("--env", options.env, "NAME=VALUE, such as NCCL_DEBUG=INFO"))

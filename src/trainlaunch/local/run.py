@@ -10,7 +10,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from typing import Iterator, Sequence
+from typing import Callable, Iterator, Sequence
 
 from trainlaunch.local import caveats, checkpoints, workspace
 from trainlaunch.local.cache import Cache
@@ -43,14 +43,15 @@ def run_locally(
     if request.is_replay:
         log.info("Replaying %s on %s", request.job.name, counted(len(request.job.hosts), "host"))
     cache = Cache(options.cache, request.job.region)
-    with tempfile.TemporaryDirectory(prefix="trainlaunch-") as scratch:
+    with contextlib.ExitStack() as stack:
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="trainlaunch-"))
         job, code = find_code(request.job, options, cache, scratch)
         channels = Channels(job, cache, code.channels)
         inputs = Inputs(job, code, channels, launcher, request.is_replay)
         if options.dry_run:
             return _dry_run(inputs, workspace.prepare_output(f"{scratch}/output"), options)
         channels.fetch()
-        return _run(inputs, request, cache, options)
+        return _run(inputs, request, cache, options, laid_out=stack.close)
 
 
 def _own_program() -> Sequence[str]:
@@ -64,7 +65,14 @@ def _own_program() -> Sequence[str]:
     return (os.path.abspath(str(main.__file__)),)
 
 
-def _run(inputs: Inputs, request: Request, cache: Cache, options: argparse.Namespace) -> int:
+def _run(
+    inputs: Inputs,
+    request: Request,
+    cache: Cache,
+    options: argparse.Namespace,
+    laid_out: Callable[[], None],
+) -> int:
+    """``laid_out`` is called once the hosts have their copies of the code."""
     job, output = inputs.job, workspace.prepare_output(options.output)
     store = checkpoints.prepare_store(options.checkpoints, output, cache)
     mode = options.checkpoint_mode or ("separate" if request.is_replay else "shared")
@@ -75,6 +83,7 @@ def _run(inputs: Inputs, request: Request, cache: Cache, options: argparse.Names
             layout = Layout(inputs, cluster, store, shared=mode == "shared")
             afterwards.callback(layout.tidy)
             _lay_out(layout, inputs, options)
+            laid_out()
             for name in job.hosts:
                 layout.install(name)
             summary = Summary(request, output, store, is_offline=not cluster.reaches_outside)
