@@ -210,7 +210,7 @@ def test_mistakes(request_for, command, message):
 @pytest.mark.parametrize(
     "pasted, arguments, hyperparameters",
     [
-        ("--b -1 --a=2", "--a 2 --b -1", {"a": 2, "b": -1}),
+        ("--b -1 --a=2", "-a 2 -b -1", {"a": 2, "b": -1}),
         ("fit --fp16 --ids 1 2", None, {}),
         ("db.user=x", None, {}),
         ("--z 1 db.user=x --flag --a=1.10 'a b'", None, {"z": 1, "a": 1.1}),

@@ -6,6 +6,7 @@ over in silence.
 
 from __future__ import annotations
 
+import functools
 import json
 import logging
 import os
@@ -111,15 +112,20 @@ def _checked(content: Any) -> dict[str, Any]:
             f"it is no training job. It holds {held}, but no AlgorithmSpecification or "
             f"ResourceConfig. {_HOW_TO_SAVE}"
         )
-    api = botocore.session.get_session().get_service_model("sagemaker")
-    shapes = {
-        **api.operation_model("DescribeTrainingJob").output_shape.members,
-        **api.operation_model("CreateTrainingJob").input_shape.members,
-    }
+    shapes = _api_fields()
     fields = _fields(content, [*shapes, "ResponseMetadata"], "")
     return {
         name: _conformed(value, shapes[name], name) if name in _CHECKED else value
         for name, value in fields.items()
+    }
+
+
+@functools.lru_cache(maxsize=None)
+def _api_fields() -> dict[str, Any]:
+    api = botocore.session.get_session().get_service_model("sagemaker")
+    return {
+        **api.operation_model("DescribeTrainingJob").output_shape.members,
+        **api.operation_model("CreateTrainingJob").input_shape.members,
     }
 
 
