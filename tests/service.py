@@ -20,7 +20,7 @@ STOCK = CACHE / "tox" / "stock"
 STAND_INS = ROOT / "tests" / "sdk" / "images"
 HOOK = ROOT / "src/trainlaunch/platforms/hook.sh"
 
-_COMPARED = r"SM_(?!RESTART_COUNT|PYTHON_CMD)|NCCL_(?!HOSTID)|MASTER_|(LOCAL_)?(RANK|WORLD_SIZE)$"
+_COMPARED = r"SM_(?!RESTART_COUNT|CHECKPOINT_DIR|PYTHON_CMD)|NCCL_(?!HOSTID)|MASTER_|(LOCAL_)?(RANK|WORLD_SIZE)$"
 _LISTEN = """
     import socket
     with socket.socket(socket.AF_UNIX) as test:

@@ -134,6 +134,7 @@ def test_generated_jobs(original, tmp_path):
             SoloJob(tmp_path, None, *configs)
             expected, env = ask(theirs, variables), Environment.load({**clean, **variables})
             core = {"args": Toolkit().script_arguments(env), "env": Toolkit().script_variables(env)}
+            assert core["env"].pop("SM_CHECKPOINT_DIR") == f"{tmp_path}/checkpoints"
             for found in (core, ask(our_layer, variables)):
                 assert found["args"] == expected["args"]
                 assert without_aliases(found["env"], expected["env"]) == expected["env"]
@@ -175,5 +176,6 @@ def test_what_a_real_script_receives(original, solo, tmp_path, program):
             ]
         )
     assert seen[0][2].pop("SM_RESTART_COUNT") == "0"
+    assert seen[0][2].pop("SM_CHECKPOINT_DIR") == f"{job.base}/checkpoints"
     assert seen[0] == seen[1]
     assert (seen[0][2]["SM_NUM_GPUS"], seen[0][2]["SM_NUM_NEURONS"]) == ("2", "4")

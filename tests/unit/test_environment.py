@@ -245,3 +245,14 @@ def test_a_file_past_the_limit(tmp_path):
     os.truncate(tmp_path / "input/config/hyperparameters.json", 17 << 20)
     with pytest.raises(LaunchError, match="larger than 16 MiB"):
         Environment.load(job.variables())
+
+
+@pytest.mark.parametrize(
+    "config, own, folder",
+    [('{"LocalPath": "/state"}', "", "/state"), ("", "", None), ("{}", "/own", "/own")],
+)
+def test_the_checkpoint_variable(load, tmp_path, config, own, folder):
+    write_files(tmp_path, {"input/config/checkpointconfig.json": config})
+    env = load({}, {"SAGEMAKER_BASE_DIR": str(tmp_path), "SM_CHECKPOINT_DIR": own})
+    variables = env.platform.script_variables(env)
+    assert variables["SM_CHECKPOINT_DIR"] == (folder or f"{tmp_path}/checkpoints")

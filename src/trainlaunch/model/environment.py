@@ -75,6 +75,8 @@ class Environment(Record):
     input_data_config: Mapping[str, Any] = field(repr=False)
     raw_hyperparameters: Mapping[str, Any] = field(repr=False)
     variables: Mapping[str, str] = field(repr=False)
+    #: Empty unless the job has chosen one; see ``checkpoint_dir``.
+    checkpoint_path: str = ""
 
     @classmethod
     def load(
@@ -102,7 +104,7 @@ class Environment(Record):
 
     @property
     def checkpoint_dir(self) -> str:
-        return os.path.join(self.base_dir, "checkpoints")
+        return self.checkpoint_path or os.path.join(self.base_dir, "checkpoints")
 
     @property
     def input_dir(self) -> str:

@@ -13,6 +13,7 @@ USUAL_BASE_DIR = "/opt/ml"
 HYPERPARAMETERS = "hyperparameters.json"
 INPUT_DATA = "inputdataconfig.json"
 RESOURCES = "resourceconfig.json"
+CHECKPOINTS = "checkpointconfig.json"
 
 #: The channel in which ``attach`` sends trainlaunch itself. The script is not told of it.
 BUNDLE_CHANNEL = "trainlaunch_bundle"
@@ -37,6 +38,14 @@ def read(base_dir: str, name: str) -> dict[str, Any]:
 def read_resources(base_dir: str, variables: Mapping[str, str]) -> dict[str, Any]:
     """The resource file, with what a single host may leave out."""
     return completed(read(base_dir, RESOURCES)) or single_host(base_dir, variables)
+
+
+def read_checkpoint_path(base_dir: str) -> str:
+    """Only a job that keeps checkpoints has the file. No job fails for a broken one."""
+    try:
+        return str(read(base_dir, CHECKPOINTS).get("LocalPath") or "")
+    except LaunchError:
+        return ""
 
 
 def read_more_hyperparameters(base_dir: str, setting: str) -> dict[str, Any]:

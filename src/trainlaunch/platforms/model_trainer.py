@@ -16,7 +16,7 @@ from trainlaunch.model import arguments
 from trainlaunch.model.environment import Environment
 from trainlaunch.model.errors import SETTING_PREFIX
 from trainlaunch.model.platform import Option
-from trainlaunch.platforms import driver_variables
+from trainlaunch.platforms import driver_variables, toolkit_variables
 from trainlaunch.platforms.driver_files import DriverFiles
 from trainlaunch.platforms.toolkit import KEYS, Toolkit
 
@@ -111,7 +111,8 @@ class ModelTrainer(Toolkit):
         return [*driver_variables.to_arguments(env.hyperparameters), *env.settings.args]
 
     def script_variables(self, env: Environment) -> dict[str, str]:
-        return driver_variables.sm_variables(env, self.files)
+        described = driver_variables.sm_variables(env, self.files)
+        return {**toolkit_variables.checkpoint_variable(env), **described}
 
     def image_variables(self, env: Environment) -> dict[str, str]:
         # The SDK's entry point skips the image's, but a tuning job cannot have the SDK's.

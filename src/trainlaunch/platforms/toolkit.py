@@ -109,6 +109,7 @@ class Toolkit(Platform):
             input_data_config=inputs,
             raw_hyperparameters=raw,
             variables=dict(variables),
+            checkpoint_path=config_files.read_checkpoint_path(base_dir),
         )
         # Each host of a cluster would train alone, and succeed.
         if not described and env.distributions:
@@ -190,6 +191,7 @@ class Toolkit(Platform):
             "CURRENT_HOST": env.current_host,
             "SAGEMAKER_JOB_NAME": str(toolkit_variables.look_up(env, "sagemaker_job_name", "")),
             "SAGEMAKER_REGION": env.region or "",
+            **toolkit_variables.checkpoint_variable(env),
         }
 
 

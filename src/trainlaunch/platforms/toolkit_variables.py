@@ -54,6 +54,11 @@ def look_up(env: Environment, key: str, default: Any = None) -> Any:
     return default
 
 
+def checkpoint_variable(env: Environment) -> dict[str, str]:
+    """AWS sets no such variable, so jobs may have their own."""
+    return {"SM_CHECKPOINT_DIR": env.variables.get("SM_CHECKPOINT_DIR") or env.checkpoint_dir}
+
+
 def python_path(env: Environment) -> dict[str, str]:
     paths = env.variables.get("PYTHONPATH", "")
     if env.code_dir not in paths.split(os.pathsep):
