@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-import jobs
+import descriptions
 from harness import PATIENCE, SCRIPTS, TRAIN, LocalRun, base_variables, write_files
 from trainlaunch.local.interpreters import layered_python
 
@@ -185,7 +185,9 @@ def test_a_jobs_checkpoints_are_separate_and_at_its_own_path(tmp_path, path, use
             (folder / "old/step-1").unlink()
     """
     config = {"S3Uri": "s3://absent/state", "LocalPath": path}
-    job = jobs.save(tmp_path, jobs.job({"state": json.dumps(path)}, 2, CheckpointConfig=config))
+    job = descriptions.save(
+        tmp_path, descriptions.job({"state": json.dumps(path)}, 2, CheckpointConfig=config)
+    )
     run = run_script(tmp_path, script, "--job", job, "--checkpoints", "kept", user=user)
     for host, folder, found in run.records:
         own = f"{run.output}/{host}/{'state' if path.startswith('/opt/ml') else 'checkpoints'}"

@@ -14,7 +14,7 @@ import uuid
 import numpy as np
 import pytest
 
-import jobs
+import descriptions
 from harness import EXAMPLES, PATIENCE, TRAIN, LocalRun, Output, base_variables, write_files
 from training import DESCENT
 
@@ -83,12 +83,14 @@ def fitting_job(uri, hosts):
         "sagemaker_submit_directory": json.dumps(f"{uri}/source/sourcedir.tar.gz"),
         "rate": "0.3",
     }
-    return jobs.job(
+    return descriptions.job(
         {**given, "sagemaker_mpi_enabled": "true"},
         hosts,
         {"MetricDefinitions": [{"Name": "first", "Regex": r"<stdout>:first=(\S+)"}]},
         InputDataConfig=[
-            jobs.channel("train", f"{uri}/data", {"S3DataDistributionType": "ShardedByS3Key"})
+            descriptions.channel(
+                "train", f"{uri}/data", {"S3DataDistributionType": "ShardedByS3Key"}
+            )
         ],
         Environment={"STEPS": "20"},
         CheckpointConfig={"S3Uri": f"{uri}/checkpoints"},
@@ -104,7 +106,7 @@ def assert_fitted(run):
 
 
 @pytest.fixture
-def service():
+def api():
     """A stand-in for SageMaker's API, which notes every request and describes the jobs in `known`."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
@@ -129,38 +131,36 @@ def service():
         server.shutdown()
 
 
-def test_a_job_by_its_name(bucket, service, user):
+def test_a_job_by_its_name(bucket, api, user):
     bucket.put_code(CODE)
     bucket.put({f"data/{path.name}": path.read_bytes() for path in EXAMPLES.glob("data/*.csv")})
     ended = {"FailureReason": "AlgorithmError:\n\x1b[2Jno memory", "CreationTime": 1.7e9}
-    service.known["the-job"] = {**fitting_job(bucket.uri, 2), **ended}
-    variables = {"AWS_ENDPOINT_URL_SAGEMAKER": service.url}
+    api.known["the-job"] = {**fitting_job(bucket.uri, 2), **ended}
+    variables = {"AWS_ENDPOINT_URL_SAGEMAKER": api.url}
     run = bucket.run("--job", "the-job", user=user, variables=variables)
     assert_fitted(run)
-    assert service.requests == ["SageMaker.DescribeTrainingJob"]
+    assert api.requests == ["SageMaker.DescribeTrainingJob"]
     assert re.search(r"Downloading train to .*: 4 files, [\d.]+ kB\n", run.text)
     assert "Not reproduced:\n  - the image 123456789012.dkr" in run.text
     assert "On SageMaker it failed with: AlgorithmError: [2Jno memory\n" in run.text
 
 
-def test_a_name_that_is_unknown(bucket, service):
-    run = bucket.run(
-        "--job", "absent", status=1, variables={"AWS_ENDPOINT_URL_SAGEMAKER": service.url}
-    )
+def test_a_name_that_is_unknown(bucket, api):
+    run = bucket.run("--job", "absent", status=1, variables={"AWS_ENDPOINT_URL_SAGEMAKER": api.url})
     assert re.fullmatch(
         "train: absent is no file here, .* resource not found. Check .*\n", run.text
     )
 
 
-def test_with_own_code_and_data_aws_is_not_asked(bucket, service, tmp_path):
+def test_with_own_code_and_data_aws_is_not_asked(bucket, api, tmp_path):
     write_files(tmp_path / "edited", CODE)
-    job = jobs.save(tmp_path, fitting_job("s3://absent", 16))
+    job = descriptions.save(tmp_path, fitting_job("s3://absent", 16))
     own = "--hosts", 2, "--source-dir", "edited", "--channel", f"train={EXAMPLES}/data"
-    variables = {"AWS_ENDPOINT_URL": service.url, "S3_ENDPOINT_URL": service.url}
+    variables = {"AWS_ENDPOINT_URL": api.url, "S3_ENDPOINT_URL": api.url}
     assert_fitted(bucket.run("--job", job, *own, user="confined", variables=variables))
-    assert service.requests == []
+    assert api.requests == []
     bucket.run("--job", job, *own[:4], status=1, variables=variables)
-    assert service.requests
+    assert api.requests
 
 
 def test_nothing_is_written_to_s3(bucket, tmp_path):
@@ -176,7 +176,7 @@ def test_nothing_is_written_to_s3(bucket, tmp_path):
     given = {"sagemaker_submit_directory": bucket.put_code({"t.py": script})}
     given.update(sagemaker_s3_output=f'"{bucket.uri}/out"', model_dir=f'"{bucket.uri}/model"')
     bucket.put({"checkpoints/old": "old"})
-    described = jobs.job(
+    described = descriptions.job(
         given,
         Environment={"SAGEMAKER_S3_OUTPUT": f"{bucket.uri}/out"},
         CheckpointConfig={"S3Uri": f"{bucket.uri}/checkpoints"},
@@ -184,7 +184,7 @@ def test_nothing_is_written_to_s3(bucket, tmp_path):
     )
     before, loopback = bucket.state(), ("--isolation", "loopback")
     resumed = "--checkpoints", f"{bucket.uri}/checkpoints"
-    run = bucket.run("--job", jobs.save(tmp_path, described), *loopback, *resumed)
+    run = bucket.run("--job", descriptions.save(tmp_path, described), *loopback, *resumed)
     assert (bucket.state(), run.records) == (before, [1])
     assert (run.output / "checkpoints/old").read_text() == "changed"
     assert re.search(
@@ -202,19 +202,19 @@ def test_prefixes_manifests_and_samples(bucket, tmp_path):
     lines = [{"x-ref": f"{bucket.uri}/d/train/a", "label": 7, "other": 1}, {"absent": 1}]
     bucket.put({"m.manifest": json.dumps(manifest), "lines": "\n".join(map(json.dumps, lines))})
     augmented = {"S3DataType": "AugmentedManifestFile", "AttributeNames": ["x-ref", "label"]}
-    piped = jobs.channel(
+    piped = descriptions.channel(
         "lines", f"{bucket.uri}/lines", augmented, InputMode="Pipe", RecordWrapperType="RecordIO"
     )
     # As under network isolation, the code comes in a channel.
-    described = jobs.job(
+    described = descriptions.job(
         {"sagemaker_submit_directory": '"/opt/ml/input/data/code/sourcedir.tar.gz"'},
-        InputDataConfig=[piped, jobs.channel("code", bucket.put_code({"t.py": LISTER}))],
+        InputDataConfig=[piped, descriptions.channel("code", bucket.put_code({"t.py": LISTER}))],
     )
     channels = {"loose": "d/train", "few": "d/train/", "file": "d/one.csv", "named": "m.manifest"}
     options = [f"--channel={name}={bucket.uri}/{key}" for name, key in channels.items()]
     run = bucket.run(
         "--job",
-        jobs.save(tmp_path, described),
+        descriptions.save(tmp_path, described),
         *options,
         "--max-files=few=1",
         "--max-files=lines=1",
@@ -316,10 +316,13 @@ def test_the_progress_bar(bucket, tmp_path, has_extra):
 @pytest.mark.parametrize(
     "described, message",
     [
-        (jobs.job({"sagemaker_program": ""}), "The job names no script"),
-        (jobs.job(), "The job's code is in its image. Give your own copy with --source-dir"),
+        (descriptions.job({"sagemaker_program": ""}), "The job names no script"),
         (
-            jobs.job(
+            descriptions.job(),
+            "The job's code is in its image. Give your own copy with --source-dir",
+        ),
+        (
+            descriptions.job(
                 {"sagemaker_submit_directory": "lister"},
                 InputDataConfig=[{"ChannelName": "a", "DataSource": {"FileSystemDataSource": {}}}],
             ),
@@ -329,4 +332,4 @@ def test_the_progress_bar(bucket, tmp_path, has_extra):
     ids=["no script", "no code", "a file system"],
 )
 def test_what_the_user_must_supply(bucket, tmp_path, described, message):
-    assert message in bucket.run("--job", jobs.save(tmp_path, described), status=1).text
+    assert message in bucket.run("--job", descriptions.save(tmp_path, described), status=1).text

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import jobs
+import descriptions
 from trainlaunch import LaunchError
 from trainlaunch.cli import local_options
 from trainlaunch.local import gpus, metrics
@@ -19,7 +19,7 @@ from trainlaunch.local.request import read_request
 from trainlaunch.platforms.config_files import check_resources
 
 SHARDED = {"S3DataDistributionType": "ShardedByS3Key", "InstanceGroupNames": ["gpu"]}
-FULL = jobs.job(
+FULL = descriptions.job(
     {
         "lr": "3.10",
         "amp": "true",
@@ -28,10 +28,13 @@ FULL = jobs.job(
     },
     algorithm={"MetricDefinitions": [{"Name": "loss", "Regex": r"loss=(\S+)"}]},
     ResourceConfig={
-        "InstanceGroups": [jobs.group("gpu", 6, "ml.g5.xlarge"), jobs.group("data", 2)]
+        "InstanceGroups": [
+            descriptions.group("gpu", 6, "ml.g5.xlarge"),
+            descriptions.group("data", 2),
+        ]
     },
     InputDataConfig=[
-        jobs.channel("train", "s3://b/d/", SHARDED, InputMode="Pipe", ContentType="a/b")
+        descriptions.channel("train", "s3://b/d/", SHARDED, InputMode="Pipe", ContentType="a/b")
     ],
     Environment={"MODE": "fast"},
     CheckpointConfig={"S3Uri": "s3://b/c", "LocalPath": "/opt/ml/state/"},
@@ -44,7 +47,7 @@ def request_for(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def read(command, description=FULL):
-        jobs.save(tmp_path, description)
+        descriptions.save(tmp_path, description)
         own, _, pasted = command.partition(" -- ")
         parser = argparse.ArgumentParser()
         local_options.add_command(parser.add_subparsers())
@@ -55,7 +58,7 @@ def request_for(tmp_path, monkeypatch):
 
 def test_what_is_read(tmp_path, monkeypatch, caplog):
     monkeypatch.delenv("AWS_REGION", raising=False)
-    job = load_job(jobs.save(tmp_path, FULL))
+    job = load_job(descriptions.save(tmp_path, FULL))
     assert job.hyperparameters == FULL["HyperParameters"]
     assert job.variables == {"MODE": "fast", "AWS_REGION": "eu-north-1"}
     assert job.groups == (Group("gpu", 6, "ml.g5.xlarge"), Group("data", 2, "ml.c5.xlarge"))
@@ -88,7 +91,7 @@ def _snake_case(text):
 )
 def test_other_spellings_of_the_file(tmp_path, data, caplog):
     (tmp_path / "other.json").write_bytes(data)
-    assert load_job(str(tmp_path / "other.json")) == load_job(jobs.save(tmp_path, FULL))
+    assert load_job(str(tmp_path / "other.json")) == load_job(descriptions.save(tmp_path, FULL))
     assert caplog.text == ""
 
 
@@ -139,12 +142,12 @@ def test_what_fits_only_the_instance_is_listed_and_left_out(tmp_path):
         "TrainingImage": "763104351884.dkr.ecr.eu-north-1.amazonaws.com/huggingface-pytorch-training:2",
         "MetricDefinitions": [{"Name": "java", "Regex": r"(\p{Digit})"}],
     }
-    described = jobs.job(
+    described = descriptions.job(
         algorithm=algorithm,
         Environment={"PATH": "/opt/conda/bin", "CUDA_VISIBLE_DEVICES": "7", "FI_PROVIDER": "efa"},
         ResourceConfig={"InstanceType": "ml.p4d.24xlarge", "InstanceCount": 2},
     )
-    job = load_job(jobs.save(tmp_path, described))
+    job = load_job(descriptions.save(tmp_path, described))
     variables = {name: value for name, value in job.variables.items() if name != "AWS_REGION"}
     assert variables == {"SAGEMAKER_LAUNCHER_FRAMEWORK": "pytorch", "FI_PROVIDER": "^efa"}
     for words in ("the variables PATH, CUDA_VISIBLE_DEVICES", "the image 7631", "metric java"):

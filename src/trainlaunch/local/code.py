@@ -27,16 +27,19 @@ from trainlaunch.staging.fetch import fetch
 class Code(Record):
     #: A folder on this machine.
     source: str
+    #: Empty where the job runs a command.
     program: str
     #: Where each host has its copy, from its /opt/ml.
     folder: str = "code"
     #: Patterns of what is not copied.
     excluded: tuple[str, ...] = ()
-    #: The channels that bring the code and no data. Each host gets a copy of the folder, if any.
-    channels: Mapping[str, str] = field(default_factory=dict)
+    #: The channels that brought the code, and hold no data.
+    channels: tuple[str, ...] = ()
+    #: JSON files that go with the code, by their paths from /opt/ml.
+    documents: Mapping[str, str] = field(default_factory=dict)
 
 
-def find_code(
+def toolkit_code(
     job: Job, options: argparse.Namespace, cache: Cache, scratch: str
 ) -> tuple[Job, Code]:
     """Returns the job with its program named and its upload forgotten."""
@@ -51,12 +54,11 @@ def find_code(
             "If you have the script, run: train local SCRIPT --job JOB"
         )
     elif options.source_dir:
-        code = own_code(re.sub("^/opt/ml/code/", "", program), options.source_dir)
+        code = job_code(program, options.source_dir)
     else:
         if in_channel and channel:
             upload = os.path.join(download(channel, cache, scratch), in_channel[2])
-        source = unpack(upload, cache, scratch)
-        code = own_code(entry_points.check_name(program, "/opt/ml/code"), source)
+        code = job_code(program, unpack(upload, cache, scratch))
     if job.container_command:
         job = job.noting(f"the container's entry point, {' '.join(job.container_command)[:80]}")
     spellings = [s for name in ("program", "source") for s in (KEYS[name], KEYS[name].upper())]
@@ -68,14 +70,11 @@ def find_code(
         variables={n: v for n, v in job.variables.items() if n not in spellings},
     )
     # A channel of data may hold the code too.
-    only_code = {channel.name: ""} if channel and channel.name == "code" else {}
-    return job, code.replace(excluded=tuple(options.exclude), channels=only_code)
+    return job, code.replace(channels=("code",) if channel and channel.name == "code" else ())
 
 
 def own_code(script: str, source_dir: str | None) -> Code:
-    source = os.path.abspath(source_dir or os.path.dirname(script))
-    if not os.path.isdir(source):
-        raise LaunchError(f"The source directory {source} does not exist.")
+    source = source_folder(source_dir or os.path.dirname(script))
     # With --source-dir, the script may be named from there or from here.
     from_source = source_dir and (
         os.path.exists(os.path.join(source, script)) or not os.path.exists(script)
@@ -91,6 +90,18 @@ def own_code(script: str, source_dir: str | None) -> Code:
     # For its complaints.
     entry_points.launch_arguments(program, kind, source)
     return Code(source, program)
+
+
+def source_folder(path: str) -> str:
+    if not os.path.isdir(source := os.path.abspath(path)):
+        raise LaunchError(f"The source directory {source} does not exist.")
+    return source
+
+
+def job_code(program: str, source: str) -> Code:
+    """For a program that the job names, which is never looked for in the current directory."""
+    name = entry_points.check_name(program, "/opt/ml/code")
+    return own_code(os.path.abspath(os.path.join(source, name)), source)
 
 
 def download(channel: Input, cache: Cache, scratch: str) -> str:

@@ -41,10 +41,6 @@ class Copies:
             log.info("%s takes %s until the run ends. %s", what, files.in_words(size), remedy)
 
     def make(self, host_dir: str) -> None:
-        for name, folder in self._code.channels.items():
-            if folder:
-                target = os.path.join(host_dir, "input", "data", name)
-                shutil.copytree(folder, target, dirs_exist_ok=True)
         target = os.path.join(host_dir, self._code.folder)
         shutil.copytree(self._code.source, target, ignore=self._ignored, dirs_exist_ok=True)
         for folder, _, _ in os.walk(target):

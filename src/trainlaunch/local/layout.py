@@ -25,7 +25,7 @@ from trainlaunch.model.environment import Environment
 from trainlaunch.model.errors import LaunchError, setting_key
 from trainlaunch.model.hyperparameters import decode
 from trainlaunch.model.record import Record
-from trainlaunch.platforms.config_files import USUAL_BASE_DIR
+from trainlaunch.platforms.config_files import CHECKPOINTS, USUAL_BASE_DIR
 from trainlaunch.staging import entry_points, steps
 
 log = logging.getLogger("trainlaunch")
@@ -69,6 +69,10 @@ class Layout:
     def make(self) -> None:
         job, cluster = self._job, self._cluster
         self._copies.announce(len(job.hosts), cluster.directory)
+        documents = dict(self._inputs.code.documents)
+        if job.checkpoint_uri:
+            path = os.path.join("input", "config", CHECKPOINTS)
+            documents[path] = json.dumps({"LocalPath": job.checkpoint_path})
         for host in job.hosts:
             hyperparameters = {n: self._moved(v, host) for n, v in job.hyperparameters.items()}
             configs = {channel.name: channel.config() for channel in job.channels_of(host)}
@@ -77,10 +81,9 @@ class Layout:
             if self._inputs.is_replay:
                 # Where this folder exists already, no launcher uploads from it.
                 os.mkdir(cluster.path(host, "output", "intermediate"))
-            if job.checkpoint_uri:
-                config = {"LocalPath": self._moved(job.checkpoint_path, host)}
-                with open(cluster.path(host, "input/config/checkpointconfig.json"), "w") as file:
-                    json.dump(config, file)
+            for path, text in documents.items():
+                with open(cluster.path(host, path), "w", encoding="utf-8") as file:
+                    file.write(self._moved(text, host))
             self._copies.make(cluster.path(host))
             python = self._pythons[host] = layered_python(cluster.path(host, ".system", "python"))
             own = {name: self._moved(value, host) for name, value in job.variables.items()}

@@ -10,6 +10,7 @@ from trainlaunch.local.job import USUAL_CHECKPOINT_PATH, Group, Input, Job, is_c
 from trainlaunch.local.metrics import Metric
 from trainlaunch.model.errors import LaunchError, setting_key
 from trainlaunch.model.hyperparameters import decode
+from trainlaunch.platforms import driver_files
 from trainlaunch.runners.probes import EFA_INSTANCES
 
 # These describe the image or the instance, and would break or mislead a host here.
@@ -145,7 +146,9 @@ def _for_this_machine(job: Job) -> Job:
         job = job.noting(f"the variables {', '.join(foreign)}, which describe the instance")
     kept = {name: value for name, value in job.variables.items() if name not in foreign}
     defaults = {"AWS_REGION": job.region} if job.region else {}
-    if stock := re.search(r"\b(mxnet|pytorch|tensorflow)-training\b", job.image):
+    stock = re.search(r"\b(mxnet|pytorch|tensorflow)-training\b", job.image)
+    # The drivers of SDK version 3 bypass the image's own start.
+    if stock and driver_files.CHANNEL not in job.channels:
         defaults[setting_key("framework").upper()] = stock[1]
         if stock[1] == "tensorflow" and job.region:
             # Or the launcher would ask S3.
@@ -154,5 +157,7 @@ def _for_this_machine(job: Job) -> Job:
         # The launcher would choose EFA by the instance type.
         kept.pop("FI_EFA_USE_DEVICE_RDMA", None)
         kept["FI_PROVIDER"] = "^efa"
+    if kept.get("PYTHONPATH") and os.environ.get("PYTHONPATH"):
+        kept["PYTHONPATH"] += os.pathsep + os.environ["PYTHONPATH"]
     unset = {name: value for name, value in defaults.items() if name not in os.environ}
     return job.replace(variables={**unset, **kept})

@@ -98,10 +98,10 @@ def _with_distribution(present: Mapping[str, str], options: argparse.Namespace) 
     if options.distribution:
         for key in (*SWITCHES.values(), setting_key("distribution")):
             hyperparameters.pop(key, None)
-        if options.distribution in SWITCHES:
-            hyperparameters[SWITCHES[options.distribution]] = "true"
         # A job may also have switches in its variables or files, and only the setting beats those.
-        if options.distribution not in SWITCHES or options.job:
+        if options.distribution in SWITCHES and not options.job:
+            hyperparameters[SWITCHES[options.distribution]] = "true"
+        else:
             hyperparameters[setting_key("distribution")] = options.distribution
     if options.processes_per_host:
         hyperparameters[KEYS["processes_per_host"]] = str(options.processes_per_host)

@@ -15,8 +15,9 @@ from typing import Callable, Iterator, Sequence
 from trainlaunch.local import caveats, checkpoints, workspace
 from trainlaunch.local.cache import Cache
 from trainlaunch.local.channels import Channels
-from trainlaunch.local.code import find_code
+from trainlaunch.local.code import toolkit_code
 from trainlaunch.local.control import Platform
+from trainlaunch.local.drivers import driver_code
 from trainlaunch.local.files import counted
 from trainlaunch.local.hosts import Host, Hosts
 from trainlaunch.local.layout import Inputs, Layout
@@ -26,6 +27,7 @@ from trainlaunch.local.namespaces import NamespaceHosts
 from trainlaunch.local.request import Request, read_request
 from trainlaunch.local.summary import Summary
 from trainlaunch.model.errors import LaunchError
+from trainlaunch.platforms import driver_files
 
 log = logging.getLogger("trainlaunch")
 
@@ -45,7 +47,10 @@ def run_locally(
     cache = Cache(options.cache, request.job.region)
     with contextlib.ExitStack() as stack:
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="trainlaunch-"))
+        has_drivers = request.is_replay and driver_files.CHANNEL in request.job.channels
+        find_code = driver_code if has_drivers else toolkit_code
         job, code = find_code(request.job, options, cache, scratch)
+        code = code.replace(excluded=(*code.excluded, *options.exclude))
         channels = Channels(job, cache, code.channels)
         inputs = Inputs(job, code, channels, launcher, request.is_replay)
         if options.dry_run:
