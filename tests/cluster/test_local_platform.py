@@ -240,7 +240,7 @@ def test_console_scripts_see_what_was_installed(tmp_path, folder):
         "code/needed/setup.py": setup.format("needed", {}),
         "code/needed/needed.py": "print('imported')",
         "code/requirements.txt": "./needed",
-        "code/run.sh": "cd / && launch && python $(command -v launch)",
+        "code/run.sh": 'cd / && launch && python "$(command -v launch)"',
     }
     write_files(tmp_path, files)
     python = layered_python(str(tmp_path / folder))

@@ -192,7 +192,7 @@ def test_nothing_is_written_to_s3(bucket, tmp_path):
     )
     uploading = "--", "--sagemaker_s3_output", f"{bucket.uri}/out"
     bucket.run(run.output / "algo-1/code/t.py", *loopback, *uploading, output="control")
-    assert bucket.state().keys() - before.keys() == {"out/local/output/intermediate/new"}
+    assert bucket.state().keys() - before.keys() == {"out/test-job/output/intermediate/new"}
 
 
 def test_prefixes_manifests_and_samples(bucket, tmp_path):
