@@ -83,11 +83,21 @@ def _snake_case(text):
         TEXT.replace('"InstanceCount": 6', '"InstanceCount": "6"').encode(),
         TEXT.replace('"Pipe"', '"pipe"').encode(),
         _snake_case(TEXT).encode(),
+        TEXT.replace('"MODE"', '"UNSET": null, "MODE"').encode(),
         json.dumps(
             {**FULL, "VpcConfig": None, "CreationTime": 1.5, "ResponseMetadata": {}}
         ).encode(),
     ],
-    ids=["windows", "powershell", "bare values", "quoted", "lower case", "snake case", "a reply"],
+    ids=[
+        "windows",
+        "powershell",
+        "bare values",
+        "quoted",
+        "lower case",
+        "snake case",
+        "null",
+        "a reply",
+    ],
 )
 def test_other_spellings_of_the_file(tmp_path, data, caplog):
     (tmp_path / "other.json").write_bytes(data)

@@ -95,8 +95,9 @@ def _parse(path: str) -> Any:
 def _without_repeats(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:
-        if found.setdefault(key, value) != value:
+        if key in found and found[key] != value:
             raise LaunchError(f"it gives {key} twice, with different values. Remove one.")
+        found[key] = value
     return found
 
 
@@ -155,7 +156,9 @@ def _conformed(value: Any, shape: Any, path: str) -> Any:
     if kind == "list" and isinstance(value, list):
         return [_conformed(v, shape.member, f"{path}[{n}]") for n, v in enumerate(value)]
     if kind == "map" and isinstance(value, dict):
-        return {name: _as_text(entry) for name, entry in value.items()}
+        # A hyperparameter can be null. A variable cannot.
+        unset = [name for name in value if value[name] is None and path == "Environment"]
+        return {name: _as_text(entry) for name, entry in value.items() if name not in unset}
     if kind in ("integer", "long"):
         return to_integer(path, value, -(1 << 63) if kind == "long" else 0)
     if kind == "boolean":
