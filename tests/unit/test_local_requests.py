@@ -113,6 +113,7 @@ def test_other_spellings_of_the_file(tmp_path, data, caplog):
         (str(FULL), "it is a Python dict"),
         (f"[{TEXT}]", "it holds no JSON object"),
         ('{"epochs": "3"}', "it is no training job. It holds epochs, but no"),
+        (TEXT.replace('"3.10"', '{"Get": "Parameters.lr"}'), "HyperParameters.lr is a pipeline's"),
         ('{"TrainingJobDefinition": {}}', "it is a tuning job"),
         (" " * (17 << 20), "it is larger than 16 MiB"),
         (TEXT.replace('"amp"', '"lr"'), "it gives lr twice"),

@@ -158,7 +158,11 @@ def _conformed(value: Any, shape: Any, path: str) -> Any:
     if kind == "map" and isinstance(value, dict):
         # A hyperparameter can be null. A variable cannot.
         unset = [name for name in value if value[name] is None and path == "Environment"]
-        return {name: _as_text(entry) for name, entry in value.items() if name not in unset}
+        return {
+            name: _as_text(entry, f"{path}.{name}")
+            for name, entry in value.items()
+            if name not in unset
+        }
     if kind in ("integer", "long"):
         return to_integer(path, value, -(1 << 63) if kind == "long" else 0)
     if kind == "boolean":
@@ -180,8 +184,10 @@ def _choice(text: str, shape: Any, path: str) -> str:
     return choices[text.strip().lower()]
 
 
-def _as_text(value: Any) -> str:
+def _as_text(value: Any, path: str) -> str:
     """The API takes only strings, but people leave the quotes out."""
+    if isinstance(value, dict) and list(value) in (["Get"], ["Std:Join"]):
+        raise LaunchError(f"{path} is a pipeline's variable. Give a job that the pipeline has run.")
     if isinstance(value, _Number):
         return value.spelling
     return value if isinstance(value, str) else json.dumps(value)

@@ -6,11 +6,13 @@ import os
 import re
 from typing import Any, Mapping
 
+from trainlaunch import __version__
 from trainlaunch.local.job import USUAL_CHECKPOINT_PATH, Group, Input, Job, is_channel_name
 from trainlaunch.local.metrics import Metric
 from trainlaunch.model.errors import LaunchError, setting_key
 from trainlaunch.model.hyperparameters import decode
 from trainlaunch.platforms import driver_files
+from trainlaunch.platforms.config_files import BUNDLE_CHANNEL, USUAL_BASE_DIR
 from trainlaunch.runners.probes import EFA_INSTANCES
 
 # These describe the image or the instance, and would break or mislead a host here.
@@ -33,7 +35,7 @@ def load_job(given: str) -> Job:
 
     description = job_file.load(given)
     try:
-        return _for_this_machine(job_of(description))
+        return _for_this_machine(_without_bundle(job_of(description)))
     except LaunchError as error:
         raise LaunchError(f"Cannot replay {given}: {error}") from None
 
@@ -137,6 +139,25 @@ def _channel(entry: Mapping[str, Any], usual_mode: str) -> Input:
         groups=tuple(source.get("InstanceGroupNames", ())),
         shuffle_seed=entry.get("ShuffleConfig", {}).get("Seed"),
         attributes=tuple(source.get("AttributeNames", ())),
+    )
+
+
+def _without_bundle(job: Job) -> Job:
+    """Undoes ``attach``, but for its settings. The hosts run this machine's trainlaunch."""
+    if BUNDLE_CHANNEL not in job.channels:
+        return job
+    bundle = f"{USUAL_BASE_DIR}/input/data/{BUNDLE_CHANNEL}/"
+    variables = dict(job.variables)
+    variables.pop("TRAINLAUNCH_BUNDLE", None)
+    variables["BASH_ENV"] = variables.pop("TRAINLAUNCH_BASH_ENV", "")
+    paths = variables.get("PYTHONPATH", "").split(":")
+    variables["PYTHONPATH"] = ":".join(path for path in paths if not path.startswith(bundle))
+    for name in ("BASH_ENV", "PYTHONPATH"):
+        if not variables[name]:
+            del variables[name]
+    channels = {name: job.channels[name] for name in job.channels if name != BUNDLE_CHANNEL}
+    return job.replace(variables=variables, channels=channels).noting(
+        f"the trainlaunch that attach sent; this machine's, {__version__}, takes its place"
     )
 
 
