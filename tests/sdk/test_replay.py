@@ -29,8 +29,8 @@ def upload(submission, s3):
 def replay(submitted, s3, tmp_path):
     """As an ordinary user. Each run has `seen`: what its scripts say they were given."""
 
-    def replay(sdk, program, name, *options, status=0, variables=None):
-        submission = submitted(sdk, program)[name]
+    def replay(sdk, module, name, *options, status=0, variables=None):
+        submission = submitted(sdk, module)[name]
         upload(submission, s3)
         job = descriptions.save(tmp_path, submission.request)
         access = s3.variables if variables is None else variables
@@ -50,7 +50,7 @@ def assert_fitted(run, workers):
 
 
 @pytest.mark.parametrize(
-    "sdk, program, name, workers",
+    "sdk, module, name, workers",
     [
         ("sdk2", "attached2", "unchanged", 2),
         ("sdk2", "attached2", "mpi", 4),
@@ -62,10 +62,11 @@ def assert_fitted(run, workers):
         ("sdk3", "attached3", "tuning", 4),
     ],
 )
-def test_it_trains_on_every_shard(replay, sdk, program, name, workers):
-    run = replay(sdk, program, name)
+def test_it_trains_on_every_shard(replay, sdk, module, name, workers):
+    run = replay(sdk, module, name)
     assert_fitted(run, workers)
-    assert "is unknown" not in run.text
+    # A trial's request is the tests' own work, and has the tuner's fields too.
+    assert name == "tuning" or "is unknown" not in run.text
 
 
 @pytest.mark.parametrize("sdk", ["sdk2", "sdk3"])

@@ -54,14 +54,10 @@ def describe_replay(inputs: Inputs, cluster: Hosts, options: argparse.Namespace)
     given.pop(KEYS["intermediate_destination"], None)
     addresses = {name: re.search(r"""s3[an]?://[^\s"']+""", given[name]) for name in given}
     if listed := "".join(f"\n  - {n}: {found[0]}" for n, found in addresses.items() if found):
-        risk = (
-            "may"
-            if cluster.reaches_outside
-            else "cannot reach S3 without --network, but may try to"
-        )
         log.warning(
-            "The script %s write to these. Change one with -- --NAME VALUE, or --env:%s",
-            *(risk, mask(listed)),
+            "The script may write to these%s. Replace them with -- --NAME VALUE or --env:%s",
+            "" if cluster.reaches_outside else ", once --network lets it reach S3",
+            mask(listed),
         )
 
 
@@ -70,7 +66,8 @@ def _instances(inputs: Inputs) -> str:
     listed = " and ".join(types)
     if any(map(gpus.has_gpus, types)):
         found = gpus.find_gpus({**os.environ, **inputs.job.variables})
-        return f"the GPUs, memory and disk of {listed}; here are {counted(len(found or ()), 'GPU')}"
+        here = counted(len(found), "GPU") if found else "no GPU"
+        return f"the GPUs, memory and disk of {listed}; this machine has {here}"
     if any(re.match(r"ml\.(trn|inf)", name) for name in types):
         return f"the Neuron devices, memory and disk of {listed}"
     return f"the CPUs, memory and disk of {listed}"

@@ -71,7 +71,7 @@ def job_of(description: Mapping[str, Any]) -> Job:
     if job.image:
         job = job.noting(f"the image {job.image}; your own Python environment takes its place")
     services = dict.fromkeys(_SERVICES[key] for key in _SERVICES if description.get(key))
-    job = job.noting(", ".join(["the role; a script has your own credentials", *services]))
+    job = job.noting("the role; the script has your own credentials", *services)
     for definition in algorithm.get("MetricDefinitions", ()):
         name = _required(definition, "Name", "a metric")
         _required(definition, "Regex", f"the metric {name}")

@@ -55,7 +55,9 @@ class Summary:
             [_status_line(host, platform) for host in hosts],
             metrics.describe(self.tallies),
             self._pasted(),
-            [*self._warnings, *self._verdict(failed, platform), *self._places()],
+            self._warnings,
+            self._verdict(failed, platform),
+            self._places(),
         ]
         print("".join("\n" + "\n".join(p) + "\n" for p in paragraphs if p), end="", file=sys.stderr)
         if platform.fault:
@@ -78,20 +80,22 @@ class Summary:
         model = os.path.join(self._output, workspace.MODEL)
         ended = "The job was stopped cleanly" if platform.interrupted else "The job succeeded"
         if reason := platform.fault or (failed and _reason(failed, platform)):
-            lines = [f"The job failed: {reason}", f"Each host's /opt/ml is in {self._output}"]
+            lines = [f"The job failed: {reason.rstrip()}"]
         elif saved := sorted(os.listdir(model)):
             lines = [f"{ended}. The model is in {model}: {', '.join(saved[:_NAMES_SHOWN])}"]
         else:
-            lines = [f"{ended}, and saved no model. Each host's /opt/ml is in {self._output}"]
+            lines = [f"{ended}, and saved no model"]
         if (reason or platform.interrupted) and any(t.has_matched for t in self.triggers):
-            lines.insert(1, "Hint: the hosts have no network here. Give them one with --network.")
+            lines.append("Hint: the hosts have no network here. Give them one with --network.")
         if original := self._request.job.failure_reason.strip():
             printable = "".join(c if c.isprintable() else " " for c in original)
             lines.append(f"On SageMaker it failed with: {' '.join(printable.split())[:300]}")
         return lines
 
     def _places(self) -> list[str]:
-        lines = [f"Each host's log is in {os.path.join(self._output, workspace.LOGS)}"]
+        lines = [
+            f"Each host's /opt/ml is in {self._output}, and its log in {workspace.LOGS}/ there"
+        ]
         if os.listdir(self._checkpoints):
             lines.append(
                 f"To resume from its checkpoints, run with --checkpoints {self._checkpoints}"
