@@ -235,6 +235,13 @@ def test_prefixes_manifests_and_samples(bucket, tmp_path):
     assert f"{bucket.uri}/d/train also matches {bucket.uri}/d/train-old/c" in run.text
 
 
+def test_a_dry_run_downloads_only_what_the_plan_needs(bucket):
+    bucket.put({"config/more.json": '{"depth": 3}'})
+    channels = f"--channel=config={bucket.uri}/config", f"--channel=train={bucket.uri}/absent"
+    more = "--set", "hyperparameters_file=config/more.json"
+    assert "t.py --depth 3\n" in bucket.run("lister/t.py", *channels, *more, "--dry-run").text
+
+
 def test_the_cache(bucket, tmp_path):
     bucket.put({"d/same": "1", "d/uploaded": "1", "d/scribbled": "1"})
     scribble = "(top / 'train/scribbled').write_text('2'); (top / 'train/unpacked').touch()"

@@ -1,4 +1,4 @@
-"""The options of ``train local``."""
+"""The options of ``train local``. A bundle has no ``local/``, so this imports nothing from it."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import argparse
 import re
 from typing import Any
 
-from trainlaunch.local.job import MOST_HOSTS
+from trainlaunch.platforms.local import MOST_HOSTS
 from trainlaunch.runners.registry import DISTRIBUTIONS
 
 _EXAMPLES = """\

@@ -29,9 +29,9 @@ class Channels:
         self._job, self._cache = job.replace(channels=data), cache
         self._items: dict[str, list[Item]] = {}
 
-    def fetch(self) -> None:
-        """Lists them, and downloads what is in S3. A dry run does without."""
-        channels = self._job.channels.values()
+    def fetch(self, names: Collection[str]) -> None:
+        """Lists them, and downloads what is in S3."""
+        channels = [channel for channel in self._job.channels.values() if channel.name in names]
         if lost := [channel.name for channel in channels if not channel.location]:
             raise LaunchError(
                 f"The channel {lost[0]} is not in S3, so it cannot be read from here. "

@@ -13,7 +13,6 @@ from trainlaunch.model.errors import LaunchError
 from trainlaunch.model.record import Record
 from trainlaunch.platforms.toolkit import DEFAULT_GROUP
 
-MOST_HOSTS = 250
 USUAL_CHECKPOINT_PATH = "/opt/ml/checkpoints"
 
 

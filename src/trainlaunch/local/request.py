@@ -9,12 +9,14 @@ from dataclasses import dataclass
 from typing import Iterable, Mapping, Sequence
 
 from trainlaunch.local import command_line
-from trainlaunch.local.job import MOST_HOSTS, Group, Input, Job, is_channel_name, scaled
+from trainlaunch.local.job import Group, Input, Job, is_channel_name, scaled
 from trainlaunch.local.metrics import Metric
 from trainlaunch.local.replay import load_job
 from trainlaunch.model.arguments import unpassable
 from trainlaunch.model.errors import LaunchError, setting_key, suggest
 from trainlaunch.model.record import Record
+from trainlaunch.model.settings import Settings
+from trainlaunch.platforms.local import MOST_HOSTS
 from trainlaunch.platforms.settings import load_settings
 from trainlaunch.platforms.toolkit import KEYS, SWITCHES
 
@@ -36,6 +38,7 @@ class Request(Record):
     is_replay: bool
     #: The settings that carry a pasted command line.
     pasted: Mapping[str, str]
+    settings: Settings
 
 
 def read_request(options: argparse.Namespace, script_arguments: Sequence[str]) -> Request:
@@ -59,7 +62,9 @@ def read_request(options: argparse.Namespace, script_arguments: Sequence[str]) -
         metrics=_metrics(job, options.metric),
     )
     _check(job, options)
-    return Request(job, bool(options.job), pasted)
+    # Checked once, here, instead of on every host.
+    loaded = load_settings(job.hyperparameters, {**os.environ, **job.variables})
+    return Request(job, bool(options.job), pasted, loaded)
 
 
 def _pairs(option: str, texts: Iterable[str], form: str) -> list[tuple[str, str]]:
@@ -166,8 +171,6 @@ def _metrics(job: Job, given: Iterable[str]) -> tuple[Metric, ...]:
 
 
 def _check(job: Job, options: argparse.Namespace) -> None:
-    # Once, here, instead of on every host.
-    load_settings(job.hyperparameters, {**os.environ, **job.variables})
     for name, value in job.variables.items():
         if problem := "its name holds =" if "=" in name else unpassable(f"{name}={value}"):
             raise LaunchError(f"The variable {name} cannot be set: {problem}. Remove it.")

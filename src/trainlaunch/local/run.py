@@ -54,8 +54,10 @@ def run_locally(
         channels = Channels(job, cache, code.channels)
         inputs = Inputs(job, code, channels, launcher, request.is_replay)
         if options.dry_run:
+            # A plan needs no data, but it may need more hyperparameters.
+            channels.fetch([request.settings.hyperparameters_file.partition("/")[0]])
             return _dry_run(inputs, workspace.prepare_output(f"{scratch}/output"), options)
-        channels.fetch()
+        channels.fetch(job.channels)
         return _run(inputs, request, cache, options, laid_out=stack.close)
 
 

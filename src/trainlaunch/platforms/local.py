@@ -13,6 +13,7 @@ from trainlaunch.model.platform import Network
 
 VARIABLE = "TRAINLAUNCH_LOOPBACK"
 ADDRESS = "127.0.0.1"
+MOST_HOSTS = 250
 # From one host's ports to the next's. No two ports that every host uses share their last digit.
 _STRIDE = 10
 
