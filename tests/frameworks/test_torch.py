@@ -215,3 +215,30 @@ def test_a_restart(cluster, launcher):
 
 def test_the_manuals_commands(tmp_path):
     run_commands("torch", tmp_path)
+
+
+def test_after_a_restart_the_workers_have_the_variables_that_torchrun_gave(cluster):
+    script = """
+        import json, os, time
+        print("RECORD " + json.dumps(dict(os.environ)))
+        if os.environ["SM_RESTART_COUNT"] == "0":
+            while not os.path.exists("/opt/ml/fail"): time.sleep(0.02)
+            raise ValueError
+    """
+    given = {
+        "sagemaker_torch_distributed_enabled": True,
+        "sagemaker_mpi_num_of_processes_per_host": 2,
+        "sagemaker_launcher_max_restarts": 1,
+    }
+    job = cluster({"t.py": script}, given).start()
+    job.wait_for("RECORD", 2)
+    job.path("algo-1", "fail").touch()
+    seen = {(r["RANK"], r["SM_RESTART_COUNT"]): r for r in job.succeeds().records()}
+    for rank in "0123":
+        changed = {name for name, _ in seen[rank, "0"].items() ^ seen[rank, "1"].items()}
+        assert {name for name in changed if not name.startswith("TRAINLAUNCH_")} == {
+            "SM_RESTART_COUNT",
+            "TORCHELASTIC_ERROR_FILE",
+            "TORCHELASTIC_SIGNALS_TO_HANDLE",
+            "TORCHELASTIC_USE_AGENT_STORE",
+        }

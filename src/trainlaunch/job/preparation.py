@@ -72,11 +72,13 @@ class Parts:
     init: int | None = None
 
 
-def make_plan(env: Environment, runner: Runner, parts: Parts, code: str) -> Plan:
+def make_plan(
+    env: Environment, runner: Runner, parts: Parts, code: str, *, is_restart: bool = False
+) -> Plan:
     env = runner.amend(env)
     entry = parts.entry_point(env, code)
     entry = entry.replace(env={**env.platform.image_variables(env), **entry.env})
-    plan = runner.plan(env, entry, runner.probe(env))
+    plan = runner.plan(env, entry, runner.probe(env).replace(is_restart=is_restart))
     if not (plan.tasks or plan.ranks or len(runner.tied_hosts(env)) > 1):
         raise LaunchError(f"{type(runner).__name__} planned no task. Give its Plan one.")
     if not (plan.ssh and plan.ssh.port):
@@ -186,7 +188,9 @@ class AttemptPreparation:
             if self._parts.stage:
                 yield from self._stage()
             self._resolver.wait()
-        plan = make_plan(env, self._runner, self._parts, env.code_dir)
+        # Inside a training module, it is the job around this one that restarts.
+        is_restart = self.variables.inherited.get("SM_RESTART_COUNT", "0") != "0"
+        plan = make_plan(env, self._runner, self._parts, env.code_dir, is_restart=is_restart)
         self._log_plan(plan)
         if plan.ssh:
             self._set_up_ssh(plan)

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import re
 import threading
 from typing import Callable, Sequence
 
-from trainlaunch.system.relay import STDERR, STDOUT, Relay, Sink
+from trainlaunch.system.lines import Lines, WholeLines, outlet_to
+from trainlaunch.system.relay import STDERR, STDOUT, Outlet, Relay, Sink
 
 _COLOURS = (36, 33, 32, 35, 34, 31)
-_LONGEST_LINE = 1 << 20
 
 Watcher = Callable[[str], None]
 
@@ -56,12 +57,13 @@ class Logs:
         self._cleanup.close()
 
     def _stream(self, file: Sink, shown: Sink, host: str, number: int) -> int:
-        """One relay copies the bytes as they are, and a second puts the host's name before them."""
-        (from_host, host_end), (from_tee, tee_end) = os.pipe(), os.pipe()
-        tee = _Tee(tee_end, lambda lines: self._record(file, lines), self._see)
-        self._cleanup.callback(_finish, Relay(from_tee, shown, self._prefix(host, number)))
-        self._cleanup.callback(tee.close)
-        self._cleanup.callback(_finish, Relay(from_host, tee, None))
+        from_host, host_end = os.pipe()
+        tee = _Tee(
+            WholeLines(Lines(end_at_returns=False), lambda lines: self._record(file, lines)),
+            WholeLines(Lines(), self._see),
+            outlet_to(shown.write, self._prefix(host, number)),
+        )
+        self._cleanup.callback(_finish, Relay(from_host, tee))
         return host_end
 
     def _record(self, file: Sink, lines: bytes) -> None:
@@ -86,45 +88,15 @@ class Logs:
         return f"\x1b[{_COLOURS[self._hosts.index(host) % len(_COLOURS)]}m{plain}\x1b[0m "
 
 
-class _Tee(Sink):
-    """Passes bytes on at once. It also hands over whole lines, and redraws of a progress bar."""
+class _Tee:
+    deadline = math.inf
 
-    def __init__(
-        self, descriptor: int, lines: Callable[[bytes], None], redraws: Callable[[bytes], None]
-    ) -> None:
-        super().__init__(descriptor, threading.Lock())
-        self._end = descriptor
-        self._cutters = _Cutter((b"\n",), lines), _Cutter((b"\n", b"\r"), redraws)
+    def __init__(self, *outlets: Outlet) -> None:
+        self._outlets = outlets
 
-    def write(self, data: bytes) -> None:
-        for cutter in self._cutters:
-            cutter.add(data)
-        super().write(data)
-
-    def close(self) -> None:
-        for cutter in self._cutters:
-            cutter.flush()
-        os.close(self._end)
-
-
-class _Cutter:
-    """Holds bytes back until one of the ``ends`` follows them."""
-
-    def __init__(self, ends: Sequence[bytes], take: Callable[[bytes], None]) -> None:
-        self._ends, self._take = ends, take
-        self._rest = bytearray()
-
-    def add(self, data: bytes) -> None:
-        if end := max(map(data.rfind, self._ends)) + 1:
-            self._take(bytes(self._rest) + data[:end])
-            self._rest.clear()
-        self._rest += data[end:]
-        if len(self._rest) > _LONGEST_LINE:
-            self.flush()
-
-    def flush(self) -> None:
-        if self._rest:
-            self.add(b"\n")
+    def write(self, data: bytes, more: bool) -> None:
+        for outlet in self._outlets:
+            outlet.write(data, more)
 
 
 def _finish(relay: Relay) -> None:

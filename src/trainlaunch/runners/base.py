@@ -32,6 +32,8 @@ class Facts(Record):
     bucket_region: str = ""
     #: An EFA or another RDMA device.
     has_fabric: bool = False
+    #: The launcher fills this in: an earlier attempt has failed.
+    is_restart: bool = False
 
 
 @dataclass(frozen=True)

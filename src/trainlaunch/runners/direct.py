@@ -5,7 +5,7 @@ from __future__ import annotations
 from trainlaunch.model.entry_point import EntryPoint
 from trainlaunch.model.environment import Environment
 from trainlaunch.model.plan import Plan
-from trainlaunch.runners import probes
+from trainlaunch.runners import probes, remote
 from trainlaunch.runners.base import DistributedRunner, Facts
 
 JAX_PORT = 7778
@@ -19,7 +19,8 @@ class DirectRunner(DistributedRunner):
         return probes.processes_per_host(env)
 
     def probe(self, env: Environment) -> Facts:
-        return probes.probe_host(env)
+        # JAX looks its own hostname up. Hosts that share a machine are not known by their names.
+        return probes.probe_host(env) if env.network.shared_dir else remote.probe_hostname(env)
 
     def plan(self, env: Environment, entry: EntryPoint, facts: Facts) -> Plan:
         hosts, per_host = env.distribution_hosts, probes.processes_per_host(env)
@@ -33,7 +34,8 @@ class DirectRunner(DistributedRunner):
                 "JAX_COORDINATOR_ADDRESS": f"{rendezvous['MASTER_ADDR']}:{jax_port}",
             }
         )
-        tasks = []
+        correction = remote.hostname_variables(env, facts, command.env.get("LD_PRELOAD"))
+        command, tasks = command.replace(env={**command.env, **correction}), []
         for local_rank in range(per_host):
             rank = index * per_host + local_rank
             numbers = {

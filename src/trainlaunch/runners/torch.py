@@ -78,6 +78,9 @@ class TorchRunner(DistributedRunner):
         types = {group.instance_type for group in env.instance_groups if group.hosts[0] in hosts}
         is_alike = len(types) <= 1 and "nproc_per_node" not in given
         slots = probes.processes_per_host(env) if is_alike else None
+        is_tuned = words or ranks.engine_works_on or any(n.startswith("PET_") for n in variables)
+        if facts.is_restart and slots and not is_tuned:
+            return Plan(_workers(env, command, slots), slots=slots)
         return Plan(ranks=ranks, ports={"torchrun": int(port)} if opens else {}, slots=slots)
 
 
@@ -138,6 +141,36 @@ class PyTorchDefaults(WrappingRunner):
 
     def plan(self, env: Environment, entry: EntryPoint, facts: Facts) -> Plan:
         return self.inner.plan(env, entry.replace(defaults=_container_defaults(env, facts)), facts)
+
+
+def _workers(env: Environment, command: Command, per_host: int) -> list[Command]:
+    """As torchrun would start them. That would first import PyTorch, and so double a restart."""
+    hosts = env.distribution_hosts
+    index, size = hosts.index(env.current_host), len(hosts) * per_host
+    defaults = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+    if per_host > 1:
+        defaults["OMP_NUM_THREADS"] = "1"
+    shared = {
+        **{name: value for name, value in defaults.items() if name not in env.variables},
+        **command.env,
+        "GROUP_RANK": index,
+        "GROUP_WORLD_SIZE": len(hosts),
+        "LOCAL_WORLD_SIZE": per_host,
+        "WORLD_SIZE": size,
+        "ROLE_WORLD_SIZE": size,
+        "ROLE_NAME": "default",
+        "TORCHELASTIC_MAX_RESTARTS": 0,
+        "TORCHELASTIC_RESTART_COUNT": 0,
+        "TORCHELASTIC_RUN_ID": "none",
+        # So rank 0 serves the store.
+        "TORCHELASTIC_USE_AGENT_STORE": False,
+    }
+    workers = []
+    for local_rank in range(per_host):
+        rank = index * per_host + local_rank
+        own = {**shared, "RANK": rank, "ROLE_RANK": rank, "LOCAL_RANK": local_rank}
+        workers.append(command.replace(env={name: str(own[name]) for name in own}, rank=rank))
+    return workers
 
 
 def _container_defaults(env: Environment, facts: Facts) -> dict[str, str]:

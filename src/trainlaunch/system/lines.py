@@ -48,16 +48,16 @@ class WholeLines:
 
 
 class Lines:
-    """A redraw of a progress bar counts as a line."""
-
     deadline = math.inf
 
-    def __init__(self) -> None:
+    def __init__(self, *, end_at_returns: bool = True) -> None:
+        """By default, each redraw of a progress bar counts as a line."""
+        self._ends = (b"\n", b"\r") if end_at_returns else (b"\n",)
         self._partial = b""
 
     def feed(self, data: bytes, more: bool, now: float) -> bytes:
         data = self._partial + data
-        end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+        end = max(map(data.rfind, self._ends)) + 1
         if len(data) > end and (not more or len(data) - end > LONGEST_LINE):
             data += b"\n"
             end = len(data)
