@@ -1,5 +1,7 @@
 """The manual's commands and scripts. The frameworks' tests run the commands of their own pages."""
 
+import re
+
 from harness import EXAMPLES, LocalRun, write_files
 from manual import PAGES, blocks, run_commands
 
@@ -13,9 +15,9 @@ def test_scripts(tmp_path):
         text
         for page in PAGES
         for text in blocks(page, "python")
-        if "Estimator" not in text and "(..." not in text and "main(" not in text
+        if not re.search(r"sagemaker|attach|\(\.\.\.|main\(", text)
     ]
-    assert len(scripts) == 3
+    assert len(scripts) == 4
     for script in scripts:
         write_files(tmp_path, {"code/t.py": script})
         run = LocalRun(

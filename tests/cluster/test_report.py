@@ -17,12 +17,17 @@ def test_a_report_tells_of_every_attempt_failure_and_rank(cluster, container):
         import os, time
         attempt, rank = os.environ["SM_RESTART_COUNT"], os.environ["OMPI_COMM_WORLD_RANK"]
         held = bytearray(60_000_000)
-        time.sleep(2.5 if attempt == "1" else 0)
+        # Each sample ends by asking nvidia-smi.
+        asked = lambda: open("asked").read().count("query")
+        enough = asked() + 2 * int(attempt)
+        while asked() < enough: time.sleep(0.05)
+        from mpi4py import MPI; MPI.COMM_WORLD.barrier()
         if rank == "1": raise ValueError(f"attempt {attempt} used {os.environ['HF_TOKEN']}")
         time.sleep(200)
     """
     files, variables = IN_A_CONTAINER if container else ({}, {})
-    variables = {**variables, "HF_TOKEN": "hf_secret"}
+    stand_in, path = gpus("50, 3, 0")
+    files, variables = {**files, **stand_in}, {**variables, **path, "HF_TOKEN": "hf_secret"}
     job = cluster(
         {"t.py": script, **files}, settings(distribution="mpi", max_restarts=1), variables
     )

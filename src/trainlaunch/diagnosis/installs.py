@@ -18,7 +18,7 @@ _ERRORS = (
     # uv's report and its causes, or the start of pip's.
     r"(?m)^(?: +\u00d7|error:) (.*(?:\n +\S.*){0,5})",
     # pip lists the versions that it skipped as an error too.
-    r"(?m)^ERROR: (?!Ignored the following)(.*)",
+    r"(?m)^(ERROR: (?!Ignored the following).*)",
 )
 # Trouble with an index explains only these errors. An extra index that is down is not fatal.
 _NOT_FETCHED = (

@@ -127,6 +127,9 @@ def _cause(evidence: Evidence, lines: list[str], mask: Mask) -> _Cause:
         return _Cause(f"{ending}: {' '.join(mask(notices[-1]).split())}")
     reported = culprit.find_culprit(evidence.raised, exit_code(evidence.status), evidence.now)
     killed = reported and culprit.killed_rank(reported)
+    if killed and -killed[1] == evidence.stop_signal:
+        # The wrapper got the stop a moment after its child.
+        return _Cause(f"{evidence.name} {_stopped_by(-killed[1])}")
     if reported and killed:
         rank, status = killed
         who = f"a child process of {evidence.name}" if rank is None else "a rank"
@@ -193,8 +196,12 @@ def _how_it_ended(evidence: Evidence) -> str:
             "ran out of memory: the kernel killed it (SIGKILL). Use more memory or smaller batches"
         )
     if evidence.stop_signal and exit_code(evidence.status) == 128 + evidence.stop_signal:
-        return f"was stopped by {signal_name(evidence.stop_signal)} before it finished"
+        return _stopped_by(evidence.stop_signal)
     return in_words(evidence.status)
+
+
+def _stopped_by(number: int) -> str:
+    return f"was stopped by {signal_name(number)} before it finished"
 
 
 def _doubt(evidence: Evidence, cause: _Cause, telling: str) -> int:

@@ -57,8 +57,11 @@ class Child:
     @property
     def status(self) -> int:
         """An exit handler can turn an uncaught exception into status 0. It still counts."""
-        own = [raised.status for raised in self.raised if raised.is_root]
-        return self.exit_status or (own[-1] if own else 0)
+        return self.exit_status or self.raised_status
+
+    @property
+    def raised_status(self) -> int:
+        return next((raised.status for raised in reversed(self.raised) if raised.is_root), 0)
 
 
 class Attempt:
@@ -114,6 +117,13 @@ class Attempt:
         self._agenda.ask(Spawn(child.id, command, role, tag, phase, proxy), spawned)
         return child
 
+    def exited(self, child: Child, status: int) -> None:
+        child.exit_status = status
+        if child.pid:
+            # One that has raised may have been killed only because it did not exit.
+            meant = (child.was_killed and child.raised_status) or child.status
+            self.record(events.ProcessEnded, child.pid, meant, child.was_killed)
+
     def note_if_launched(self) -> None:
         if not self._is_launched and all(child.pid for child in self.children.values()):
             self._is_launched = True
@@ -163,10 +173,8 @@ class Attempt:
     def note_late_failures(self) -> None:
         """Of tasks that went wrong by themselves, too late to count for the verdict."""
         for child in self.running(*SCRIPT_ROLES):
-            has_raised = any(raised.is_root for raised in child.raised)
-            if has_raised or (child.status and not child.was_killed):
+            if status := child.raised_status or (0 if child.was_killed else child.status):
                 self._failed_ranks.add(child.command.rank)
-                status = child.raised[-1].status if has_raised else None
                 self._agenda.ask(self.evidence(child, Fault.ENDED, status=status), self.note)
 
     def ranks_to_show(self, cause: Failure | None) -> frozenset[int]:

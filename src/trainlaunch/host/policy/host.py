@@ -215,9 +215,7 @@ class HostPolicy:
 
     def _exited(self, event: on.Exited) -> None:
         if child := self._attempt.children.get(event.child):
-            child.exit_status = event.status
-            if child.pid:
-                self._attempt.record(events.ProcessEnded, child.pid, event.status, child.was_killed)
+            self._attempt.exited(child, event.status)
 
     def _received(self, event: on.Received) -> None:
         message = event.message
