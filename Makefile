@@ -11,13 +11,14 @@ MPI_PACKAGES = iproute2 openmpi-bin openssh-client openssh-server python3-venv u
 # For the library that corrects a shared hostname.
 BUILD_PACKAGES = gcc python3-dev
 IMAGE_PACKAGES = buildah iptables mmdebstrap netavark podman runc
+BROWSER_PACKAGES = chromium-headless-shell fonts-dejavu-core
 
 FEW_REAL_JOBS = -k "not (openmpi5 or mpich)" tests/cluster/test_mpi.py::test_trains_on_every_shard \
 	tests/cluster/test_faults.py::test_a_rank_fails_while_the_others_sit_in_a_collective \
 	tests/cluster/test_faults.py::test_a_stop_on_one_host_gives_every_rank_its_time \
 	tests/cluster/test_restarts.py::test_mpi
 # The environments of tox.ini that `make test` leaves to `make test-all`.
-OTHERS = oldest,newest,stock,sdk2,sdk3,mxnet,torch,tensorflow,tensorflow215,images
+OTHERS = oldest,newest,stock,sdk2,sdk3,report,mxnet,torch,tensorflow,tensorflow215,images
 
 .PHONY: demo check test test-others test-all lint images chaos benchmarks check-setup test-setup
 
@@ -37,7 +38,7 @@ test: test-setup
 	$(TOX) -e lint,demo,original,core
 
 test-others: test-setup
-	@scripts/install-packages $(IMAGE_PACKAGES) cmake g++ libopenmpi-dev
+	@scripts/install-packages $(IMAGE_PACKAGES) $(BROWSER_PACKAGES) cmake g++ libopenmpi-dev
 	$(TOX) -e original,$(OTHERS)
 
 test-all: test test-others

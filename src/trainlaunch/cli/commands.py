@@ -6,7 +6,7 @@ import argparse
 import sys
 
 from trainlaunch import __version__
-from trainlaunch.cli import local_options
+from trainlaunch.cli import local_options, report
 from trainlaunch.model.errors import LaunchError
 from trainlaunch.runners.base import Runner
 from trainlaunch.system.logs import log_to_stderr
@@ -24,12 +24,14 @@ def dispatch(arguments: list[str], runner: Runner | None) -> int:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     if options.json and not options.dry_run:
         parser.error("--json goes with --dry-run")
-    log_to_stderr("train" if options.command == "local" else "trainlaunch")
+    log_to_stderr("train" if options.command in ("local", "report") else "trainlaunch")
     try:
         if options.command == "local":
             from trainlaunch.local.run import run_locally
 
             return run_locally(options, arguments[split + 1 :], own_runner=runner is not None)
+        if options.command == "report":
+            return report.run(options)
         if options.command == "doctor":
             from trainlaunch.cli.doctor import doctor
 
@@ -59,4 +61,5 @@ def _parser() -> argparse.ArgumentParser:
     doctor = commands.add_parser("doctor", help="say which distributions this image can run")
     doctor.add_argument("required", nargs="*", metavar="NAME", help="fail unless this one can run")
     local_options.add_command(commands)
+    report.add_command(commands)
     return parser

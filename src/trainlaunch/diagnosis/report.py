@@ -15,6 +15,8 @@ from trainlaunch.model.samples import Sample
 
 FORMAT_VERSION = 1
 SIZE_LIMIT = 4_900_000
+#: Where the reports are, in the job's output data.
+FOLDER = "trainlaunch"
 
 
 def build_report(

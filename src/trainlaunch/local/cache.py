@@ -94,7 +94,7 @@ class Cache:
             f"; {cached:,} more in the cache" if cached else "",
             f". {remedy}" if remedy and size > _LARGE else "",
         )
-        with _explained(what), _progress(size) as advance:
+        with explained(what), progress(size) as advance:
             self._transfer(missing, advance)
 
     def _transfer(self, objects: Sequence[Object], advance: Callable[[int], None]) -> None:
@@ -104,7 +104,7 @@ class Cache:
 
         def finish_oldest() -> None:
             stored, future = started.popleft()
-            with _explained(stored.uri):
+            with explained(stored.uri):
                 future.result()
             os.utime(self.path(stored), (stored.modified, stored.modified))
 
@@ -132,7 +132,7 @@ class Cache:
         from botocore.exceptions import BotoCoreError
 
         path = os.path.join(self.directory, "listings", _digest(question))
-        with _explained(uri):
+        with explained(uri):
             try:
                 objects = [*answer]
             except BotoCoreError as error:
@@ -175,7 +175,8 @@ def _in_parallel(ask: Callable[[str], Object], uris: Sequence[str]) -> Iterator[
 
 
 @contextlib.contextmanager
-def _explained(what: str) -> Iterator[None]:
+def explained(what: str) -> Iterator[None]:
+    """Turns S3's errors into ours."""
     from botocore.exceptions import BotoCoreError, ClientError
     from s3transfer.exceptions import RetriesExceededError
 
@@ -189,7 +190,8 @@ def _explained(what: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _progress(size: int) -> Iterator[Callable[[int], None]]:
+def progress(size: int) -> Iterator[Callable[[int], None]]:
+    """Shows a bar in a terminal. Gives the function that advances it by some bytes."""
     if not sys.stderr.isatty():
         yield lambda count: None
         return

@@ -44,16 +44,19 @@ _HOW_TO_SAVE = "Save a job with: aws sagemaker describe-training-job --training-
 
 def load(given: str) -> dict[str, Any]:
     """Takes a file's path, or a job's name or ARN."""
-    named = re.fullmatch(_NAME_OR_ARN, given)
-    if named and not os.path.isfile(given):
-        return _describe(named[2], named[1])
+    if not os.path.isfile(given) and (described := describe(given)):
+        return described
     try:
         return _checked(_parse(given))
     except LaunchError as error:
         raise LaunchError(f"Cannot replay {given}: {error}") from None
 
 
-def _describe(name: str, region: str | None) -> dict[str, Any]:
+def describe(given: str) -> dict[str, Any] | None:
+    """Asks SageMaker. None if ``given`` cannot be a job's name or ARN."""
+    if not (named := re.fullmatch(_NAME_OR_ARN, given)):
+        return None
+    region, name = named.groups()
     try:
         client = boto3.client("sagemaker", region or os.environ.get("AWS_REGION") or None)
         return dict(client.describe_training_job(TrainingJobName=name))

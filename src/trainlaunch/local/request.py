@@ -59,7 +59,7 @@ def read_request(options: argparse.Namespace, script_arguments: Sequence[str]) -
         hyperparameters={**hyperparameters, **settings, **pairs, **pasted},
         variables={**job.variables, **variables},
         channels=_channels(job, options),
-        metrics=_metrics(job, options.metric),
+        metrics=with_metrics(job.metrics, options.metric),
     )
     _check(job, options)
     # Checked once, here, instead of on every host.
@@ -164,10 +164,11 @@ def _configured(channel: Input, word: str) -> Input:
     raise LaunchError(f"--channel-config has the unknown word {word!r}. {suggest(word, choices)}")
 
 
-def _metrics(job: Job, given: Iterable[str]) -> tuple[Metric, ...]:
+def with_metrics(own: Iterable[Metric], given: Iterable[str]) -> tuple[Metric, ...]:
+    """A job's own metrics, and those of ``--metric``, which replace any of the same name."""
     pairs = dict(_pairs("--metric", given, r"NAME=REGEX, such as 'loss=loss: (\S+)'"))
     added = [Metric.from_api({"Name": name, "Regex": regex}) for name, regex in pairs.items()]
-    return (*(metric for metric in job.metrics if metric.name not in pairs), *added)
+    return (*(metric for metric in own if metric.name not in pairs), *added)
 
 
 def _check(job: Job, options: argparse.Namespace) -> None:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import glob
 import os
+import shlex
 import signal
 import sys
 from typing import Mapping, Sequence
 
 from trainlaunch.diagnosis.masking import Masker
+from trainlaunch.diagnosis.report import FOLDER
 from trainlaunch.diagnosis.statuses import exit_code
 from trainlaunch.local import metrics, workspace
 from trainlaunch.local.control import Platform
@@ -104,6 +107,9 @@ class Summary:
                 lines.append(
                     "Warning: the job has no CheckpointConfig, so SageMaker would lose them."
                 )
+        reports = os.path.join(glob.escape(self._output), workspace.DATA, FOLDER, "*.json")
+        if glob.glob(reports):
+            lines.append(f"To see what happened, run: train report {shlex.quote(self._output)}")
         return lines
 
 

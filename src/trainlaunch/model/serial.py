@@ -5,6 +5,7 @@ Those are evaluated, on Python 3.8 too, so such records spell them with ``Option
 
 from __future__ import annotations
 
+import collections.abc
 import dataclasses
 import functools
 import typing
@@ -20,23 +21,43 @@ def to_json(value: Any) -> Any:
     return list(map(to_json, value)) if isinstance(value, (list, tuple)) else value
 
 
-def from_json(kind: Any, value: Any) -> Any:
-    """Raises ValueError unless the value is of that kind, which may be a union of records."""
+def from_json(kind: Any, value: Any, *, has_types: bool = True) -> Any:
+    """Raises ValueError unless the value is of that kind, which may be a union of records.
+
+    Without ``has_types``, objects need not name their classes.
+    """
     origin, parameters = typing.get_origin(kind), typing.get_args(kind)
     if origin is typing.Union:
         if value is None and type(None) in parameters:
             return None
         name = value.get("type") if isinstance(value, dict) else None
-        return from_json(next((p for p in parameters if p.__name__ == name), parameters[0]), value)
+        chosen = next((p for p in parameters if p.__name__ == name), parameters[0])
+        return from_json(chosen, value, has_types=has_types)
     if origin is tuple and isinstance(value, list):
-        return tuple(from_json(parameters[0], item) for item in value)
+        return tuple(from_json(parameters[0], item, has_types=has_types) for item in value)
+    if origin is collections.abc.Mapping and isinstance(value, dict):
+        # Its values are plain, and there may be millions. One of each type stands for the rest.
+        for item in dict(zip(map(type, value.values()), value.values())).values():
+            from_json(parameters[1], item)
+        return value
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
-        types = _field_types(kind)
-        if value.get("type") == kind.__name__ and value.keys() >= types.keys():
-            return kind(**{name: from_json(types[name], value[name]) for name in types})
+        if not has_types or value.get("type") == kind.__name__:
+            return kind(**_fields(kind, value, has_types))
     elif type(value) is kind or (kind is float and type(value) is int):
         return value
-    raise ValueError(f"{value!r:.60} is no {getattr(kind, '__name__', 'list')}")
+    raise ValueError(f"{value!r:.60} is no {getattr(origin or kind, '__name__', 'list')}")
+
+
+def _fields(kind: Any, value: Mapping[str, Any], has_types: bool) -> dict[str, Any]:
+    fields = {}
+    for name, field_type in _field_types(kind).items():
+        if name not in value:
+            raise ValueError(f"{name} is missing")
+        try:
+            fields[name] = from_json(field_type, value[name], has_types=has_types)
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from None
+    return fields
 
 
 @functools.lru_cache(maxsize=None)

@@ -25,7 +25,7 @@ from trainlaunch.system.installation import BUNDLE_MARKER
 
 _PACKAGE = Path(trainlaunch.__file__).parent
 # These run only on the user's machine.
-_LEFT_OUT = ("local", "sdk")
+_LEFT_OUT = ("local", "reporting", "sdk")
 _UNIX = 3
 
 

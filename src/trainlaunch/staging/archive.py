@@ -41,7 +41,7 @@ def unpack(path: str, name: str, folder: Folder) -> None:
         ) from error
 
 
-class _StrictMember(tarfile.TarInfo):
+class StrictMember(tarfile.TarInfo):
     @classmethod
     def fromtarfile(cls, tar: tarfile.TarFile) -> Any:
         """tarfile would take a damaged or missing header for the archive's end."""
@@ -54,7 +54,7 @@ class _StrictMember(tarfile.TarInfo):
 
 
 def _untar(path: str, folder: Folder) -> None:
-    with tarfile.open(path, tarinfo=_StrictMember) as tar:
+    with tarfile.open(path, tarinfo=StrictMember) as tar:
         for member in tar:
             folder.budget.spend(member.size)
             if member.isdir():
