@@ -181,16 +181,18 @@ class ProcessRunner:
 
 def _restyled(arguments: Sequence[str], env: _Environment) -> list[str]:
     """Containers know one style, so take their pairs apart again. They may have changed a value."""
-    typed, style = env.hyperparameters_as_typed, env.settings.arg_style
+    typed, settings = env.hyperparameters_as_typed, env.settings
     names = {_arguments.to_arguments({name: ""})[0]: name for name in typed}
     if len(arguments) % 2 == 0 and all(option in names for option in arguments[::2]):
         values = {names[option]: text for option, text in zip(arguments[::2], arguments[1::2])}
         for name, text in values.items():
             if _arguments.to_arguments({name: typed[name]})[1] == text:
                 values[name] = typed[name]
-        _arguments.check_passable(values, style)
-        arguments = arguments if style == "pairs" else _arguments.to_arguments(values, style)
-    return [*arguments, *env.settings.args]
+        styled = _arguments.for_script(values, settings)
+        # Otherwise they keep the order in which they were given.
+        if settings.arg_style != "pairs" or settings.arg_hyphens or settings.drop_args:
+            return styled
+    return [*arguments, *settings.args]
 
 
 def _cluster(master_hostname: str, hosts: Sequence[str], **more: Any) -> dict[str, Any]:

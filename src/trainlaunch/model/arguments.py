@@ -7,12 +7,41 @@ import json
 import os
 import re
 import shlex
-from typing import Any, Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Mapping, Sequence
 
 from trainlaunch.model.errors import LaunchError, setting_key
 
+if TYPE_CHECKING:
+    from trainlaunch.model.settings import Settings
+
 #: Linux refuses to start a program if any one argument or variable is this long.
 LONGEST_STRING = 128 * 1024
+
+
+def for_script(values: Mapping[str, Any], settings: Settings) -> list[str]:
+    """The hyperparameters as the settings ask for them, and then the setting ``args``."""
+    passed = _passed(values, settings)
+    check_passable(passed, settings.arg_style)
+    return [*to_arguments(passed, settings.arg_style), *settings.args]
+
+
+def _passed(values: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
+    """Those that are not dropped, by the names that the script knows."""
+    spell = _hyphenated if settings.arg_hyphens else str
+    names: dict[str, str] = {}
+    for name in sorted(values.keys() - set(settings.drop_args)):
+        if (other := names.setdefault(spell(name), name)) != name:
+            raise LaunchError(
+                f"With {setting_key('arg_hyphens')}, the hyperparameters {other} and {name} "
+                "are the same argument. Remove one."
+            )
+    return {spelling: values[name] for spelling, name in names.items()}
+
+
+def _hyphenated(name: str) -> str:
+    """Leading underscores stay, or they would run into the option's own dashes."""
+    rest = name.lstrip("_")
+    return name[: len(name) - len(rest)] + rest.replace("_", "-")
 
 
 def to_arguments(values: Mapping[str, Any], style: str = "pairs") -> list[str]:

@@ -57,6 +57,13 @@ def _words(name: str, value: Any) -> tuple[str, ...]:
     return tuple(words)
 
 
+def _names(name: str, value: Any) -> tuple[str, ...]:
+    text = str(unwrap(value))
+    if re.search("[{}=]", text) or text.lower() in ("true", "false"):
+        raise LaunchError(f"{name} is {value!r}. Set it to names, such as model_dir,region.")
+    return tuple(re.findall(r"[^\s\[\]()'\",]+", text))
+
+
 def one_of(*choices: str) -> _Parser:
     def parse(name: str, value: Any) -> str:
         text = str(unwrap(value)).strip().lower()
@@ -114,6 +121,8 @@ class Settings(Record):
     requirements: str = _setting("requirements.txt")
     install_package: bool = _setting(True, to_switch)
     arg_style: str = _setting("pairs", one_of(*STYLES))
+    arg_hyphens: bool = _setting(False, to_switch)
+    drop_args: tuple[str, ...] = _setting((), _names)
     args: tuple[str, ...] = _setting((), _words)
     hyperparameters_file: str = _setting("")
     stop_grace: float = _setting(110, _seconds)

@@ -168,9 +168,7 @@ class Toolkit(Platform):
         }
 
     def script_arguments(self, env: Environment) -> list[str]:
-        values, settings = env.hyperparameters_as_typed, env.settings
-        arguments.check_passable(values, settings.arg_style)
-        return [*arguments.to_arguments(values, settings.arg_style), *settings.args]
+        return arguments.for_script(env.hyperparameters_as_typed, env.settings)
 
     def script_variables(self, env: Environment) -> dict[str, str]:
         described = toolkit_variables.sm_variables(
