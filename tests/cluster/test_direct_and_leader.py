@@ -157,3 +157,11 @@ def test_a_lost_follower_fails_the_leader(cluster):
 def test_a_ranks_exception_that_the_script_deals_with_is_no_failure(cluster):
     script = """mpirun --hostfile "$SM_HOSTFILE" python -c 1/0 || echo dealt with"""
     assert "dealt with" in cluster({"run.sh": script}, LEADER).start().succeeds().logs
+
+
+def test_direct_sets_deepspeeds_variables_unless_the_user_has(cluster):
+    job = cluster(
+        {"run.sh": 'echo RECORD "[$RANK, $LOCAL_SIZE, $CROSS_RANK, $CROSS_SIZE]"'}, DIRECT, hosts=3
+    )
+    job.start("algo-1", "algo-2").start("algo-3", variables={"LOCAL_SIZE": "7"}).succeeds()
+    assert sorted(job.records()) == [[n, 2 if n < 4 else 7, n // 2, 3] for n in range(6)]

@@ -117,8 +117,11 @@ def test_options_and_the_users_variables_win(cluster):
         "NCCL_DEBUG",
         "GLOO_SOCKET_IFNAME",
     )
-    seen = [[record[name] for name in names] for record in job.start().succeeds().records()]
+    job.start("algo-1", variables={"CROSS_SIZE": "5"}).start("algo-2")
+    seen = [[record[name] for name in names] for record in job.succeeds().records()]
     assert seen == [["2", "a b", "algo-2", "7999", "TRACE", "eth0"]] * 2
+    for_deepspeed = [[r["LOCAL_SIZE"], r["CROSS_RANK"], r["CROSS_SIZE"]] for r in job.records()]
+    assert for_deepspeed == [["1", "1", "5"], ["1", "0", "2"]]
 
 
 @pytest.mark.parametrize("failures, succeeds", [(1, True), (2, False)])
@@ -189,11 +192,14 @@ def test_aws_container_follows_arg_style(cluster):
     given = {
         "sagemaker_launcher_arg_style": "flags",
         "sagemaker_launcher_args": ["x"],
-        "on": True,
+        "sagemaker_launcher_arg_hyphens": True,
+        "sagemaker_launcher_drop_args": "model_dir",
+        "is_on": True,
         "off": False,
+        "model_dir": "s3://bucket/model",
     }
     (record,) = cluster({"t.py": REPORT}, given, CONTAINER, hosts=1).start().succeeds().records()
-    assert (record["args"], record["SM_USER_ARGS"]) == (["--on", "x"], '["--on","x"]')
+    assert (record["args"], record["SM_USER_ARGS"]) == (["--is-on", "x"], '["--is-on","x"]')
 
 
 @pytest.mark.parametrize("distribution", ["torch_distributed", "pytorch_ddp"])

@@ -33,6 +33,9 @@ def rank_command(
         # mpirun adds its prefix, which ranks may need, but not ahead of the user's libraries.
         folders = f"{own_libraries}:{from_engine['LD_LIBRARY_PATH']}".split(":")
         from_engine["LD_LIBRARY_PATH"] = ":".join(dict.fromkeys(folders))
+    for alias, name in ranks.aliases.items():
+        if name in proxy_env:
+            from_engine[alias] = proxy_env[name]
     if descriptors:
         from_engine["PMI_FD"] = str(descriptors[0])
     return ranks.command.replace(env={**ranks.command.env, **from_engine})

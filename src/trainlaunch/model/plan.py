@@ -63,6 +63,8 @@ class Ranks(Record):
     engine_works_on: bool = False
     #: The engine restarts failed ranks, so only its own exit ends the job.
     restarts: bool = False
+    #: More variables for each rank, and for each the engine's variable whose value it takes.
+    aliases: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

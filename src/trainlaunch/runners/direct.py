@@ -32,6 +32,10 @@ class DirectRunner(DistributedRunner):
                 **probes.host_identity(env),
                 **probes.efa_defaults(env),
                 "JAX_COORDINATOR_ADDRESS": f"{rendezvous['MASTER_ADDR']}:{jax_port}",
+                # What DeepSpeed's launcher would set.
+                "LOCAL_SIZE": str(per_host),
+                "CROSS_RANK": str(index),
+                "CROSS_SIZE": str(len(hosts)),
             }
         )
         correction = remote.hostname_variables(env, facts, command.env.get("LD_PRELOAD"))

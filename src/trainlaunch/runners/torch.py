@@ -19,6 +19,12 @@ XLA_WORKER_PORT = 43857
 XLA_MESH_PORT = 53957
 
 _OPTIONS = setting_key("torchrun_options")
+# What DeepSpeed's launcher would set. Only torchrun knows the values, as options can change them.
+_DEEPSPEED_ALIASES = {
+    "LOCAL_SIZE": "LOCAL_WORLD_SIZE",
+    "CROSS_RANK": "GROUP_RANK",
+    "CROSS_SIZE": "GROUP_WORLD_SIZE",
+}
 
 
 class TorchRunner(DistributedRunner):
@@ -71,6 +77,7 @@ class TorchRunner(DistributedRunner):
             world_size_variable="WORLD_SIZE",
             engine_works_on=env.variables.get("RUN_NEURON_PARALLEL_COMPILE") == "1",
             restarts=given.get("max_restarts", variables.get("PET_MAX_RESTARTS", "0")) != "0",
+            aliases={a: name for a, name in _DEEPSPEED_ALIASES.items() if a not in variables},
         )
         port = given.get("master_port", ours["master_port"])
         opens = env.is_leader and port.isdecimal()
