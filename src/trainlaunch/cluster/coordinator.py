@@ -152,6 +152,8 @@ class Coordinator:
                 self._news.append(m.LeaderKey(message.key))
         elif isinstance(message, m.Ready):
             attempt.ready[host] = message
+            if message.is_awaited and host == self._hosts[0]:
+                self._news.append(m.LeaderReady())
             everyone = len(attempt.ready) == len(self._hosts)
             if everyone and not (attempt.started or attempt.cause or self._stop):
                 self._start(now)

@@ -12,14 +12,15 @@ from trainlaunch.model.errors import LaunchError
 
 
 def join(env: Environment, hosts: Sequence[str], port: int, deliver: Deliver) -> Link:
-    secret, job = _secret(env) if len(hosts) > 1 else "", env.job_name or ""
+    secret, job = job_secret(env) if len(hosts) > 1 else "", env.job_name or ""
     tie = Tie(hosts, env.current_host, port, env.settings, job, secret, env.network)
     link = Leader(tie, deliver) if env.current_host == hosts[0] else Follower(tie, deliver)
     link.start()
     return link
 
 
-def _secret(env: Environment) -> str:
+def job_secret(env: Environment) -> str:
+    """What all hosts know and strangers do not; empty if the job has none."""
     path = env.settings.secret_file
     if not path:
         return env.settings.secret

@@ -42,6 +42,8 @@ class Ready(Record):
     #: How many processes its plan takes every host to have, if that matters, and its GPUs.
     slots: Optional[int] = None
     gpus: int = 0
+    #: From the leader: the followers' services have been waiting for this.
+    is_awaited: bool = False
 
     def __post_init__(self) -> None:
         if self.host_key:
@@ -181,6 +183,11 @@ class LeaderKey(Record):
 
 
 @dataclass(frozen=True)
+class LeaderReady(Record):
+    """So the services that need the leader's may start."""
+
+
+@dataclass(frozen=True)
 class Member(Record):
     host: str
     #: Where it called from; empty for the leader.
@@ -265,6 +272,7 @@ class Verdict(Record):
 
 ToHosts = Union[
     LeaderKey,
+    LeaderReady,
     Start,
     Stop,
     AllSaved,

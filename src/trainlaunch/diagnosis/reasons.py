@@ -145,7 +145,7 @@ def _exception(raised: Raised, evidence: Evidence, lines: list[str], mask: Mask)
     chain = list(itertools.dropwhile(lambda error: culprit.is_echo(error.text), raised.chain))
     error, *causes = chain or raised.chain
     summary = _message(error, mask)
-    essentials = []
+    essentials = [mask(f"Raised in {error.origin}")] if error.origin else []
     if causes and causes[-1].text != error.text:
         essentials.append(f"Caused by {_message(causes[-1], mask).splitlines()[0]}")
         essentials += _frame_lines(_users_frames(causes[-1].frames)[-1:], evidence, mask)

@@ -34,6 +34,15 @@ class Stack(Record):
     is_worker: bool = False
     waits_for_child: bool = False
 
+    @property
+    def working_thread(self) -> Sequence[Frame]:
+        """The main thread, unless only another is in the user's code, as in Ray Train's workers."""
+        return next(filter(_has_users_frame, reversed(self.threads)), self.threads[-1])
+
+    @property
+    def is_in_users_code(self) -> bool:
+        return _has_users_frame(self.working_thread)
+
 
 @dataclass(frozen=True)
 class Inspection:
@@ -60,13 +69,17 @@ def inspection_of(stacks: Sequence[Stack], mask: Callable[[str], str]) -> Inspec
         alike.setdefault(mask(text), []).append(name)
     groups = [StackGroup(tuple(names), text) for text, names in alike.items()]
     # Libraries' helpers get no place. A rank's helpers have its number, but start after it.
-    own = [stack for stack in mains if any(is_users(frame.path) for frame in stack.threads[-1])]
+    own = [stack for stack in mains if stack.is_in_users_code]
     places = [_locate(stack, workers[stack.pid], mask) for stack in own or mains]
     ranks = {place.rank: place for place in reversed(places) if place.rank is not None}
     return Inspection(
         tuple(sorted(groups, key=lambda group: len(group.members))),
         tuple([ranks[rank] for rank in sorted(ranks)] or places),
     )
+
+
+def _has_users_frame(frames: Sequence[Frame]) -> bool:
+    return any(is_users(frame.path) for frame in frames)
 
 
 def _only_waits(stack: Stack) -> bool:
@@ -89,13 +102,13 @@ def _work(worker: Stack) -> Sequence[Frame]:
 
 
 def _locate(stack: Stack, work: Sequence[Sequence[Frame]], mask: Callable[[str], str]) -> Place:
-    frames = stack.threads[-1]
+    frames = stack.working_thread
     frame = _innermost_own(frames)
     source = linecache.getline(os.path.join(stack.directory, frame.path), frame.line).strip()
     called = re.findall(r"(\w+)\(", source)
     below = frames[frames.index(frame) + 1 :]
     # A call into C has no frame, and a decorator's frame has the wrong name.
-    inner = [f.function for f in below]
+    inner = [f.function for f in below if not f.function.endswith("comp>")]
     callee = next((name for name in called if name in inner), [*inner, *called, ""][0])
     in_library = [f for f in below if "-packages/" in f.path]
     # A library that polls is on another line each time, and each local host has its own folder.
@@ -130,7 +143,7 @@ def why_not_exited(stack: Stack | None) -> str:
         obstacle = "a child process" if waits else "an exit handler"
         return f"it is waiting for {obstacle}, in {_place(main)}"
     # A pool's own threads only wait for its workers.
-    busy = [frames for frames in others if any(is_users(frame.path) for frame in frames)]
+    busy = [frames for frames in others if _has_users_frame(frames)]
     places = dict.fromkeys(_place(frames) for frames in busy or others if frames)
     return (
         f"Python waits for every thread that is not a daemon. Threads are in "
@@ -139,7 +152,9 @@ def why_not_exited(stack: Stack | None) -> str:
 
 
 def _innermost_own(frames: Sequence[Frame]) -> Frame:
-    return ([frame for frame in frames if is_users(frame.path)] or frames)[-1]
+    # A comprehension has no name to find it by, and the frame around it has.
+    own = [f for f in frames if is_users(f.path) and not f.function.endswith("comp>")]
+    return (own or frames)[-1]
 
 
 def _place(frames: Sequence[Frame]) -> str:

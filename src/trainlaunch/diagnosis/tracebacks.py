@@ -8,7 +8,7 @@ from typing import Iterable, Sequence
 
 from trainlaunch.model.record import Record
 
-_HEADER = "Traceback (most recent call last):"
+HEADER = "Traceback (most recent call last):"
 _FRAME = r'\s+File "(.+)", line (\d+)(?:,? in (.+))?'
 _LINKS = ("The above exception was the direct cause", "During handling of the above exception")
 
@@ -26,6 +26,8 @@ class Error(Record):
     text: str
     #: Innermost last.
     frames: Sequence[Frame] = ()
+    #: Where it was raised, if that may be on another host than the one that reports it.
+    origin: str = ""
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ def _unwrapped(error: Error) -> Sequence[Error]:
 def parse_printed(text: str) -> list[Error]:
     """The last exception that the text shows, and then its causes."""
     # PyTorch puts the rank before each line.
-    before, *blocks = re.sub(r"(?m)^\[rank\d+\]: ", "", text).split(_HEADER + "\n")
+    before, *blocks = re.sub(r"(?m)^\[rank\d+\]: ", "", text).split(HEADER + "\n")
     chain: list[Error] = []
     for block in blocks:
         error = _parse_block(block)
@@ -125,7 +127,7 @@ def format_chain(chain: Sequence[Error]) -> str:
     """Much as Python prints it."""
     lines = []
     for error in reversed(chain):
-        lines.append(_HEADER)
+        lines.append(HEADER)
         lines += [f'  File "{f.path}", line {f.line}, in {f.function}' for f in error.frames]
         lines.append(error.text)
     return "\n".join(lines)

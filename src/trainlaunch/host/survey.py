@@ -99,6 +99,8 @@ class Surveyor:
                     frame.function == "_worker_loop" for frame in threads[-1]
                 )
                 stack = Stack(started.pid, state.rank, started.directory, threads)
+                if self._is_idle_in_pool(python, stack):
+                    continue
                 found.append(
                     stack.replace(
                         parent=_python_above(started.pid, pids),
@@ -107,6 +109,13 @@ class Surveyor:
                     )
                 )
         return found
+
+    def _is_idle_in_pool(self, python: Watched, stack: Stack) -> bool:
+        child = self._children.get(python.child)
+        if not (child and child.command.runs_workers):
+            return False
+        # The service's own program, in some bin folder, would pass for the user's code.
+        return stack.pid == child.pid or (stack.rank is None and not stack.is_in_users_code)
 
     def _describe(
         self, process: psutil.Process, child: int, python: Watched | None, number: int

@@ -29,6 +29,12 @@ class Command(Record):
     rank: int | None = None
     #: For a service: the script's own launcher starts ranks below it, which a stop must reach.
     hosts_ranks: bool = False
+    #: With ``hosts_ranks``: it runs the user's functions in a pool of processes of its own, whose
+    #: handlers only exit. So a stop goes only to those with a handler in the user's code, and the
+    #: stacks of its helpers and idle workers are not shown.
+    runs_workers: bool = False
+    #: For a service that every host has: a follower starts it only when the leader is ready.
+    leader_first: bool = False
 
     def __post_init__(self) -> None:
         if isinstance(self.argv, str) or not self.argv:

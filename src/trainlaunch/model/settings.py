@@ -118,6 +118,8 @@ class Settings(Record):
     framework: str | None = _setting(None, one_of("mxnet", "pytorch", "tensorflow"))
     tf_layout: str = _setting("master", one_of("master", "chief"))
     torchrun_options: str = _setting("")
+    ray_options: str = _setting("")
+    ray_head_options: str = _setting("")
     requirements: str = _setting("requirements.txt")
     install_package: bool = _setting(True, to_switch)
     arg_style: str = _setting("pairs", one_of(*STYLES))

@@ -34,6 +34,8 @@ class Facts(Record):
     has_fabric: bool = False
     #: The launcher fills this in: an earlier attempt has failed.
     is_restart: bool = False
+    #: For a framework's own authentication, and the same on every host. Empty if there is none.
+    token: str = field(default="", repr=False)
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import socket
 import sys
 
 from trainlaunch.model.entry_point import EntryPoint
 from trainlaunch.model.environment import Environment
-from trainlaunch.model.errors import LaunchError
 from trainlaunch.model.hyperparameters import to_integer
 from trainlaunch.model.plan import Command, Plan
 from trainlaunch.runners import probes
@@ -28,13 +26,9 @@ class ParameterServerRunner(DistributedRunner, WrappingRunner):
 
     def probe(self, env: Environment) -> Facts:
         # ps-lite takes an address, not a name.
-        alone = len(env.distribution_hosts) == 1
-        try:
-            address = _OWN if alone else socket.gethostbyname(env.address_of(env.leader))
-        except OSError as error:
-            raise LaunchError(f"The leader, {env.leader}, does not resolve: {error}") from error
         return self.inner.probe(env).replace(
-            leader_address=address, has_interface=probes.probe_host(env).has_interface
+            leader_address=probes.leader_address(env),
+            has_interface=probes.probe_host(env).has_interface,
         )
 
     def plan(self, env: Environment, entry: EntryPoint, facts: Facts) -> Plan:

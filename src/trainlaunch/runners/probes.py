@@ -5,7 +5,7 @@ from __future__ import annotations
 import socket
 
 from trainlaunch.model.environment import Environment
-from trainlaunch.model.errors import pip_line
+from trainlaunch.model.errors import LaunchError, pip_line
 from trainlaunch.runners.base import Facts
 from trainlaunch.system.programs import find_program, is_installed
 
@@ -34,6 +34,16 @@ def probe_host(env: Environment, *programs: str) -> Facts:
         programs={name: path for name, path in found.items() if path},
         has_interface=env.network_interface in dict(socket.if_nameindex()).values(),
     )
+
+
+def leader_address(env: Environment) -> str:
+    """Its IP address. A lone host's name need not resolve."""
+    if len(env.distribution_hosts) == 1:
+        return "127.0.0.1"
+    try:
+        return socket.gethostbyname(env.address_of(env.leader))
+    except OSError as error:
+        raise LaunchError(f"The leader, {env.leader}, does not resolve: {error}") from error
 
 
 def instance_type(env: Environment) -> str:

@@ -11,6 +11,7 @@ from trainlaunch.runners.direct import DirectRunner
 from trainlaunch.runners.leader import LeaderRunner
 from trainlaunch.runners.mpi.runner import DataParallelRunner, MPIRunner, PyTorchDDPRunner
 from trainlaunch.runners.parameter_servers import EitherParameterServerRunner
+from trainlaunch.runners.ray import RayRunner
 from trainlaunch.runners.tensorflow import MirroredRunner, TensorFlowDefaults
 from trainlaunch.runners.torch import PyTorchDefaults, TorchRunner, XLARunner
 
@@ -28,6 +29,7 @@ _RUNNERS: tuple[type[Runner], ...] = (
     MirroredRunner,
     DirectRunner,
     LeaderRunner,
+    RayRunner,
 )
 DISTRIBUTIONS = {runner.name: runner for runner in _RUNNERS}
 

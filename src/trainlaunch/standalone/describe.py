@@ -108,9 +108,21 @@ def _text(error: BaseException) -> str:
         name = f"{kind.__module__}.{name}"
     try:
         text = str(error)
+        if name == "ray.train.WorkerGroupError":
+            text += _workers_errors(error, text)
     except Exception:
         text = ""
     return _shortened(f"{name}: {text}") if text else name
+
+
+def _workers_errors(error: BaseException, quoted: str) -> str:
+    """Ray Train cuts the middle out of what it quotes, and with that often the error's name."""
+    return "".join(
+        f"\n[Rank {rank} Error]:\n{_text(failure)}"
+        for rank, failure in getattr(error, "worker_failures", {}).items()
+        # Ranks with like errors are quoted together, under the first.
+        if f"[Rank {rank} " in quoted or f"[Rank {rank}," in quoted
+    )
 
 
 def _shortened(text: str) -> str:

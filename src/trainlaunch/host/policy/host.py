@@ -68,6 +68,7 @@ class HostPolicy:
             on.Errored: self._errored,
             on.LineMatched: self._line_matched,
             m.LeaderKey: lambda message: self._starting.leader_key(message.key),
+            m.LeaderReady: lambda _: self._starting.leader_ready(),
             m.AllCleared: lambda _: self._starting.prepare(),
             m.Start: self._run,
             m.Stop: self._stop,

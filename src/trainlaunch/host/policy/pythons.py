@@ -8,7 +8,8 @@ from typing import Callable, Sequence
 
 from trainlaunch.cluster.messages import Left, RankDying, Retried, Suspected, Vanished
 from trainlaunch.diagnosis.culprit import likeliest_chain
-from trainlaunch.diagnosis.tracebacks import Raised, chain_of
+from trainlaunch.diagnosis.ray_errors import unwrapped_chain
+from trainlaunch.diagnosis.tracebacks import Raised
 from trainlaunch.host.policy.actions import Explain, Fault, LogSlowExit, Role, Survey, Watched
 from trainlaunch.host.policy.agenda import Agenda
 from trainlaunch.host.policy.attempt import SCRIPT_ROLES, Attempt, Child
@@ -141,7 +142,7 @@ class Pythons:
         attempt, child = self._attempt, python.child
         raised = python.raised = Raised(
             report.status,
-            likeliest_chain(chain_of(report.errors), report.sibling_errors),
+            likeliest_chain(unwrapped_chain(report.errors), report.sibling_errors),
             is_root=python.is_root,
             rank=python.started.rank if python.is_guest else None,
             program=python.started.program,

@@ -23,6 +23,7 @@ class Starting:
         self._activity = "wait"
         self._ready: Ready | None = None
         self._leader_key = ""
+        self._waits_for_leader = not attempt.host.is_leader
         self._services: list[Command] = []
         #: The service that must say that it is ready before the next one starts.
         self._awaited: Child | None = None
@@ -42,6 +43,10 @@ class Starting:
 
     def leader_key(self, key: str) -> None:
         self._leader_key = key
+        self._proceed()
+
+    def leader_ready(self) -> None:
+        self._waits_for_leader = False
         self._proceed()
 
     def service_ready(self, child: int) -> None:
@@ -65,14 +70,18 @@ class Starting:
                 self._begin(_ACTIVITIES[result.phase])
             self._attempt.spawn(result.command, Role.STEP, phase=result.phase)
             return
-        self._attempt.plan, self._ready = result.plan, result.ready
-        self._services = list(result.plan.services)
+        self._attempt.plan, self._services = result.plan, list(result.plan.services)
+        goes_first = any(service.leader_first for service in self._services)
+        self._ready = result.ready.replace(is_awaited=goes_first and self._attempt.host.is_leader)
         if result.ready.host_key and self._attempt.host.is_leader:
             self._agenda.send(KeyOffered(result.ready.host_key))
         self._proceed()
 
     def _proceed(self) -> None:
         while self._services and not (self._awaited or self._is_cancelled):
+            if self._services[0].leader_first and self._waits_for_leader:
+                # The leader's install may take any time, and its other waits have their own limits.
+                return
             command = self._services.pop(0)
             child = self._attempt.spawn(command, Role.SERVICE, tag=f"[{command.name}] ")
             if command.ready_text:

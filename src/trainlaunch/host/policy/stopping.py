@@ -82,7 +82,9 @@ class Stopping:
         ranks_elsewhere = is_first and bool(self._attempt.rank_hosts())
         for child in filter(self._awaited.__contains__, children):
             tree = Tree((p for p in processes if p.child == child.id), child.pid)
-            if child.command.hosts_ranks:
+            if child.command.runs_workers:
+                choice = tree.choose_own_handlers()
+            elif child.command.hosts_ranks:
                 choice = tree.choose_hosted()
             elif child.command.signal_group:
                 choice = tree.choose_everyone(spare_workers=False)

@@ -120,6 +120,12 @@ class Tree:
             return Choice()
         return Choice(choice.awaited, choice.awaited, has_savers=True)
 
+    def choose_own_handlers(self) -> Choice:
+        """Below a service whose own handlers only exit: the outermost that have the user's."""
+        own = {process for process in self._processes.values() if process.has_users_handler}
+        savers = _pids(process for process in own if own.isdisjoint(self._ancestors(process)))
+        return Choice(savers, savers, has_savers=bool(savers))
+
     def waits_only_for(self, pid: int) -> bool:
         """Whether nothing in the tree is at work but that process, which therefore holds it up."""
         process = self._processes.get(pid)
