@@ -1,15 +1,18 @@
 """Runs what the manual tells its reader to type."""
 
 import re
+import shlex
 import shutil
 import subprocess
 import textwrap
 
-from harness import EXAMPLES, PATIENCE, ROOT, base_variables
+from harness import EXAMPLES, PATIENCE, ROOT, LocalRun, base_variables
 
 PAGES = {path.stem: path.read_text() for path in (ROOT / "README.rst", *ROOT.glob("docs/*.rst"))}
 #: The tox environment that has what a page's commands need, where that is not `core`.
 NEEDS = {"direct": "torch", "pytorch": "torch", "mxnet": "mxnet", "tensorflow": "tensorflow"}
+#: Pages whose jobs are so costly that each framework's own test runs its command, to prove more.
+REHEARSED = {"frameworks": ["huggingface", "lightning", "deepspeed"], "ray": ["ray"]}
 
 
 def blocks(page, language):
@@ -25,6 +28,7 @@ def run_commands(environment, directory):
     """A command is meant to succeed, unless its comment says that it fails."""
     shutil.copytree(EXAMPLES, directory / "examples")
     pages = [page for page in PAGES if NEEDS.get(page, "core") == environment]
+    pages = [page for page in pages if page not in REHEARSED]
     typed = [c.replace(".venv/bin/", "") for page in pages for c in commands(page)]
     typed = [command for command in typed if command.startswith("train ")]
     assert typed
@@ -41,3 +45,15 @@ def run_commands(environment, directory):
         assert (bool(done.returncode), "The job failed" in done.stderr) == (fails, fails), (
             command + done.stderr
         )
+
+
+def rehearse(framework, directory, *more):
+    """Runs the manual's command for that framework's example, with more arguments."""
+    (page,) = (page for page in REHEARSED if framework in REHEARSED[page])
+    (command,) = (c for c in commands(page) if f"examples/train_{framework}.py" in c)
+    shutil.copytree(EXAMPLES, directory / "examples", dirs_exist_ok=True)
+    # As on SageMaker, a host sees the others' checkpoints only in the next job.
+    words = [*shlex.split(command)[2:], "--checkpoint-mode", "separate", *more]
+    run = LocalRun(directory, *words).wait()
+    assert run.status == 0, run.text
+    return run

@@ -23,14 +23,15 @@ def under_an_engine(*, here=True, **options):
 class Driver:
     """Children are numbered from 1, and each one's process id is 100 more."""
 
-    def __init__(self, plan=None, *, is_leader=True, **settings):
+    def __init__(self, plan=None, *, is_leader=True, is_started=True, **settings):
         self.policy = HostPolicy(Host("a", Settings(**settings), is_leader, is_tied=True))
         self.plan, self.now, self.actions = plan or Plan([SCRIPT]), 0, []
         #: What a survey finds. By default, every child is a Python that handles the stop.
         self.processes = None
         self._children, self._awaits = {}, []
         self.hear(on.Begin())
-        self.hear(m.Start())
+        if is_started:
+            self.hear(m.Start())
 
     def hear(self, event):
         """Returns what has followed, but for the timeline and the requests."""

@@ -1,11 +1,13 @@
 """Proof that hosts trained together: the weights that NumPy gets from all the shards."""
 
 import json
+import os
 import re
 
 import numpy as np
 
-from harness import EXAMPLES, SCRIPTS, LocalRun, base_variables
+from harness import EXAMPLES, SCRIPTS, LocalRun, base_variables, write_files
+from manual import rehearse
 
 _TABLE = np.concatenate([np.loadtxt(p, delimiter=",") for p in sorted(EXAMPLES.glob("data/*.csv"))])
 X, Y = _TABLE[:, :-1], _TABLE[:, -1]
@@ -13,9 +15,16 @@ X, Y = _TABLE[:, :-1], _TABLE[:, -1]
 EXACT = np.linalg.lstsq(X, Y, rcond=None)[0]
 #: For a loss that is linear in the weights, where the order of updates does not matter.
 LINEAR = 20 * 0.3 * X.T @ Y / len(X)
-DESCENT = np.zeros(3)
-for _ in range(20):
-    DESCENT = DESCENT - 0.3 * X.T @ (X @ DESCENT - Y) / len(X)
+
+
+def descent(steps, learning_rate):
+    weights = np.zeros(3)
+    for _ in range(steps):
+        weights = weights - learning_rate * X.T @ (X @ weights - Y) / len(X)
+    return weights
+
+
+DESCENT = descent(20, 0.3)
 
 COLLECTIVE = {"collective.py": SCRIPTS / "collective.py"}
 
@@ -112,3 +121,28 @@ def assert_restarts(cluster, hyperparameters, tasks, variables=None):
             job.logs
         )
     assert sum(output.text.count("finished") for output in job.outputs.values()) == tasks
+
+
+def assert_stops_and_resumes(tmp_path, framework):
+    """The first job could never finish, and the second has too few steps left to converge."""
+    slowly = "--learning-rate", 0.0001
+    run = rehearse(framework, tmp_path, "--stop-on", "step=10 ", "--", *slowly, "--steps", 10**9)
+    (saved,) = set(map(int, re.findall(r"stopping at step (\d+)", run.text)))
+    assert not list(run.output.glob("model/*"))
+    run = rehearse(framework, tmp_path, "--", *slowly, "--steps", saved + 5)
+    assert "step=0 " not in run.text, "it has started from the beginning"
+    model = json.loads((run.output / "model/model.json").read_text())
+    assert model["workers"] == 2
+    np.testing.assert_allclose(model["weights"], descent(saved + 5, 0.0001), rtol=1e-3)
+
+
+def start_with_bad_data(job, directory, *, is_stuck=False):
+    """The follower's copy of the data is corrupt, or else cannot be opened, as on a dead NFS."""
+    data = directory / "bad-data"
+    if is_stuck:
+        data.mkdir()
+        os.mkfifo(data / "shard-0.csv")
+    else:
+        rows = {path.name: path.read_text() for path in EXAMPLES.glob("data/*.csv")}
+        write_files(data, {name: re.sub(r"(?m)^(?=.)", "é", rows[name]) for name in rows})
+    return job.start("algo-2").start("algo-1", mounts={"/opt/ml/input/data/train": str(data)})

@@ -93,7 +93,7 @@ def test_split_gives_a_shells_words_and_expands_nothing(name, words):
         ({"key": "x" * 140_000}, "hyperparameter key cannot .* longer than 128 KiB"),
         ({f"k{n}": "x" * (100_000 + n) for n in range(99)}, "The largest is k98"),
         ({"key": "it's", STYLE: "split"}, "hyperparameter key cannot be split"),
-        ({"a_b": "1", "a-b": "2", HYPHENS: "true"}, "a-b and a_b are the same argument"),
+        ({"a_b": "1", "a-b": "2", HYPHENS: "true"}, "a_b and a-b are the same argument"),
         ({DROP: "True"}, "drop_args is 'True'. Set it to names"),
         ({DROP: '{"model_dir": true}'}, "Set it to names"),
         ({STYLE: "flag"}, "Did you mean flags"),

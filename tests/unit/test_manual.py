@@ -7,7 +7,7 @@ from docutils.core import publish_doctree
 
 import trainlaunch
 from harness import ROOT
-from manual import PAGES, commands
+from manual import PAGES, REHEARSED, commands
 from trainlaunch.model.settings import Settings
 from trainlaunch.platforms.toolkit import SWITCHES
 
@@ -39,6 +39,12 @@ def test_every_command_is_of_a_kind_that_some_test_runs():
         kind = re.match(kinds, command)
         assert kind, command
         assert not kind[3] or (ROOT / kind[3]).exists()
+
+
+def test_the_costly_pages_have_no_command_that_is_not_rehearsed():
+    for page, frameworks in REHEARSED.items():
+        typed = [command.split()[:3] for command in commands(page)]
+        assert typed == [["train", "local", f"examples/train_{name}.py"] for name in frameworks]
 
 
 def test_links_lead_somewhere_and_the_readme_has_every_page():

@@ -5,7 +5,7 @@ import queue
 import pytest
 
 from policy_driver import SCRIPT, Driver, under_an_engine
-from trainlaunch import Failure, Outcome, Plan
+from trainlaunch import Command, Failure, Outcome, Plan
 from trainlaunch.cluster import messages as m
 from trainlaunch.diagnosis.stacks import Inspection
 from trainlaunch.host.loop import run_host
@@ -157,3 +157,14 @@ def test_after_an_engines_restart_only_the_last_attempts_cause_counts():
     assert m.Retried() in host.rank(0)
     host.exit(3, -6)
     assert host.exit(1, 1) == [failed("ENDED 3", -6)]
+
+
+def test_a_followers_service_waits_for_the_leaders_however_long_that_installs():
+    node = Command("node", ["node"], ready_text="up", leader_first=True)
+    follower = Driver(Plan(services=[node]), is_leader=False, is_started=False, join_timeout=5)
+    assert follower.wait(60) == []
+    # It has not been started, so this is about no child.
+    assert follower.hear(on.ServiceReady(1)) == follower.hear(m.LeaderReady()) == []
+    assert follower.hear(on.ServiceReady(1)) == [m.Ready()]
+    leader = Driver(Plan([SCRIPT], [node]), is_started=False)
+    assert leader.hear(on.ServiceReady(1)) == [m.Ready(is_awaited=True)]

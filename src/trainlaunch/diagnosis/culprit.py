@@ -19,6 +19,7 @@ _ECHO = (
     r"|DistNetworkError|UnavailableError|Collective ops is aborted|MPI_ERR_(PROC|OTHER|INTERN)"
     r"|Other MPI error|Fatal error in (internal_|P?MPI_)|gloo/transport|Failed to recv, got 0"
     r"|(task|tasks) (is|are) unhealthy|coordination service"
+    r"|NodeDiedError|LocalRayletDiedError|ActorUnavailableError|because its node has died"
 )
 # Without one of these, a lost connection may have been to anything, such as S3.
 _COLLECTIVES = r"(?i)gloo|nccl|mpi|horovod|c10d|Dist\w+Error|collective|coordination|closed by peer"

@@ -1,4 +1,4 @@
-"""Ray raises a worker's exception again in the driver, as text inside an error of its own."""
+"""Reads Ray's words. It raises a worker's exception again in the driver, as text in its own."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import re
 from typing import Iterable, Sequence, Tuple
 
 from trainlaunch.diagnosis.culprit import is_echo
+from trainlaunch.diagnosis.statuses import in_words
 from trainlaunch.diagnosis.tracebacks import HEADER, Error, chain_of
 
 _Frames = Sequence[Tuple[str, int, str]]
@@ -15,6 +16,14 @@ _TASK = r"(?m)^(.*?)ray::(\S+)\(\) \(pid=\d+, ip=([^,)]+).*\)$"
 # Ray Train's, which may lack their middle, and the whole messages that the watcher has added.
 _SECTION = r"\n\[Rank ([\d,]+) Error( Snippet)?\]:\n"
 _WHOLE_FRAME = r'(?m)^  File "(.+)", line (\d+), in ([\w<>]+)$'
+# `ray start` lists its dead processes, and then shows the logs of each, which may be long.
+_DEAD = r"(\w+)(?: \[exit code=|\.(?:err|out) tail \(exit code\(s\)=)(-?\d+)"
+
+
+def dead_process(output: str) -> str:
+    """Which of a node's processes has ended it, and how. Empty if the output names none."""
+    found = re.search(_DEAD, output)
+    return f"its {found[1]} {in_words(int(found[2]))}" if found else ""
 
 
 def unwrapped_chain(reported: Iterable[tuple[str, _Frames]]) -> tuple[Error, ...]:

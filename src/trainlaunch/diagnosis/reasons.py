@@ -10,7 +10,7 @@ import signal
 from dataclasses import dataclass
 from typing import Callable, Sequence
 
-from trainlaunch.diagnosis import culprit, tracebacks
+from trainlaunch.diagnosis import culprit, ray_errors, tracebacks
 from trainlaunch.diagnosis.hints import Situation, hint_for
 from trainlaunch.diagnosis.installs import install_cause
 from trainlaunch.diagnosis.statuses import exit_code, in_words, signal_name
@@ -125,6 +125,8 @@ def _cause(evidence: Evidence, lines: list[str], mask: Mask) -> _Cause:
         return _Cause(summary, details=lines if len(lines) > 1 else [])
     if not evidence.is_script and (notices := re.findall(_NOTICE, evidence.stderr)):
         return _Cause(f"{ending}: {' '.join(mask(notices[-1]).split())}")
+    if not evidence.is_script and (dead := ray_errors.dead_process(evidence.stdout)):
+        return _Cause(f"{ending}: {dead}", details=_lines(mask(evidence.stdout)))
     reported = culprit.find_culprit(evidence.raised, exit_code(evidence.status), evidence.now)
     killed = reported and culprit.killed_rank(reported)
     if reported and killed:

@@ -20,16 +20,16 @@ LONGEST_STRING = 128 * 1024
 
 def for_script(values: Mapping[str, Any], settings: Settings) -> list[str]:
     """The hyperparameters as the settings ask for them, and then the setting ``args``."""
-    passed = _passed(values, settings)
+    passed = as_passed(values, settings)
     check_passable(passed, settings.arg_style)
     return [*to_arguments(passed, settings.arg_style), *settings.args]
 
 
-def _passed(values: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
-    """Those that are not dropped, by the names that the script knows."""
+def as_passed(values: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
+    """Those that are not dropped, in their order, by the names that the script knows."""
     spell = _hyphenated if settings.arg_hyphens else str
     names: dict[str, str] = {}
-    for name in sorted(values.keys() - set(settings.drop_args)):
+    for name in (name for name in values if name not in settings.drop_args):
         if (other := names.setdefault(spell(name), name)) != name:
             raise LaunchError(
                 f"With {setting_key('arg_hyphens')}, the hyperparameters {other} and {name} "

@@ -107,8 +107,9 @@ class ModelTrainer(Toolkit):
             return []
         if env.settings.arg_style != "pairs":
             return super().script_arguments(env)
-        arguments.check_passable(env.hyperparameters, "json")
-        return [*driver_variables.to_arguments(env.hyperparameters), *env.settings.args]
+        values = arguments.as_passed(env.hyperparameters, env.settings)
+        arguments.check_passable(values, "json")
+        return [*driver_variables.to_arguments(values), *env.settings.args]
 
     def script_variables(self, env: Environment) -> dict[str, str]:
         described = driver_variables.sm_variables(env, self.files)

@@ -77,7 +77,7 @@ class TorchRunner(DistributedRunner):
             world_size_variable="WORLD_SIZE",
             engine_works_on=env.variables.get("RUN_NEURON_PARALLEL_COMPILE") == "1",
             restarts=given.get("max_restarts", variables.get("PET_MAX_RESTARTS", "0")) != "0",
-            aliases={a: name for a, name in _DEEPSPEED_ALIASES.items() if a not in variables},
+            aliases=_deepspeed_aliases(env),
         )
         port = given.get("master_port", ours["master_port"])
         opens = env.is_leader and port.isdecimal()
@@ -172,12 +172,17 @@ def _workers(env: Environment, command: Command, per_host: int) -> list[Command]
         # So rank 0 serves the store.
         "TORCHELASTIC_USE_AGENT_STORE": False,
     }
+    shared.update({alias: shared[name] for alias, name in _deepspeed_aliases(env).items()})
     workers = []
     for local_rank in range(per_host):
         rank = index * per_host + local_rank
         own = {**shared, "RANK": rank, "ROLE_RANK": rank, "LOCAL_RANK": local_rank}
         workers.append(command.replace(env={name: str(own[name]) for name in own}, rank=rank))
     return workers
+
+
+def _deepspeed_aliases(env: Environment) -> dict[str, str]:
+    return {alias: name for alias, name in _DEEPSPEED_ALIASES.items() if alias not in env.variables}
 
 
 def _container_defaults(env: Environment, facts: Facts) -> dict[str, str]:

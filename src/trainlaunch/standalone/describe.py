@@ -11,6 +11,7 @@ from . import DIRECTORY, RANK_VARIABLES, control
 _LONGEST_TEXT = 16384
 _MOST_FRAMES = 200
 _MOST_CAUSES = 5
+_MOST_WRAPPERS = 5
 
 
 def given_rank() -> "int | None":
@@ -54,6 +55,9 @@ def _stack(frame: "FrameType | None") -> str:
 
 def _definition(handler: object) -> str:
     handler = getattr(handler, "func", handler)
+    # A library's decorator, such as Ray puts on an actor's methods, does not make it the library's.
+    for _ in range(_MOST_WRAPPERS):
+        handler = getattr(handler, "__wrapped__", handler)
     code = getattr(handler, "__code__", None) or getattr(type(handler).__call__, "__code__", None)
     return f"{code.co_filename}:{code.co_firstlineno}" if code else "<built in>"
 

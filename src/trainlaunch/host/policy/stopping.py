@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from functools import partial
 from signal import SIGKILL
 from typing import Sequence
@@ -80,6 +81,7 @@ class Stopping:
         self, children: Sequence[Child], is_first: bool, processes: Sequence[Process]
     ) -> None:
         ranks_elsewhere = is_first and bool(self._attempt.rank_hosts())
+        has_pool = any(child.command.runs_workers for child in self._attempt.rank_hosts())
         for child in filter(self._awaited.__contains__, children):
             tree = Tree((p for p in processes if p.child == child.id), child.pid)
             if child.command.runs_workers:
@@ -90,6 +92,9 @@ class Stopping:
                 choice = tree.choose_everyone(spare_workers=False)
             else:
                 choice = tree.choose(ranks_elsewhere=ranks_elsewhere)
+                # A pool gives the script, too, a handler that only exits.
+                if has_pool and choice.signalled and not tree.choose_own_handlers().has_savers:
+                    choice = dataclasses.replace(choice, only_launcher_handles=True)
             earlier = self._choices.get(child, Choice()).signalled
             self._choices[child] = choice
             self._savers += len(choice.awaited) if choice.has_savers else 0

@@ -61,7 +61,7 @@ class Choice:
     #: Wrappers and filters, which get a little time after that.
     lingering: frozenset[int] = frozenset()
     has_savers: bool = False
-    #: Only a launcher handles the signal, and it will report its ranks' deaths as an error.
+    #: Only a launcher or a pool handles the signal, and it will report the stop as an error.
     only_launcher_handles: bool = False
 
 
