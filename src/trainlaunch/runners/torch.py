@@ -19,6 +19,12 @@ XLA_WORKER_PORT = 43857
 XLA_MESH_PORT = 53957
 
 _OPTIONS = setting_key("torchrun_options")
+# What DeepSpeed's launcher would set. Only torchrun knows the values, as options can change them.
+_DEEPSPEED_ALIASES = {
+    "LOCAL_SIZE": "LOCAL_WORLD_SIZE",
+    "CROSS_RANK": "GROUP_RANK",
+    "CROSS_SIZE": "GROUP_WORLD_SIZE",
+}
 
 
 class TorchRunner(DistributedRunner):
@@ -71,6 +77,7 @@ class TorchRunner(DistributedRunner):
             world_size_variable="WORLD_SIZE",
             engine_works_on=env.variables.get("RUN_NEURON_PARALLEL_COMPILE") == "1",
             restarts=given.get("max_restarts", variables.get("PET_MAX_RESTARTS", "0")) != "0",
+            aliases=_deepspeed_aliases(env),
         )
         port = given.get("master_port", ours["master_port"])
         opens = env.is_leader and port.isdecimal()
@@ -165,12 +172,17 @@ def _workers(env: Environment, command: Command, per_host: int) -> list[Command]
         # So rank 0 serves the store.
         "TORCHELASTIC_USE_AGENT_STORE": False,
     }
+    shared.update({alias: shared[name] for alias, name in _deepspeed_aliases(env).items()})
     workers = []
     for local_rank in range(per_host):
         rank = index * per_host + local_rank
         own = {**shared, "RANK": rank, "ROLE_RANK": rank, "LOCAL_RANK": local_rank}
         workers.append(command.replace(env={name: str(own[name]) for name in own}, rank=rank))
     return workers
+
+
+def _deepspeed_aliases(env: Environment) -> dict[str, str]:
+    return {alias: name for alias, name in _DEEPSPEED_ALIASES.items() if alias not in env.variables}
 
 
 def _container_defaults(env: Environment, facts: Facts) -> dict[str, str]:

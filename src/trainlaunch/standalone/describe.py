@@ -11,6 +11,7 @@ from . import DIRECTORY, RANK_VARIABLES, control
 _LONGEST_TEXT = 16384
 _MOST_FRAMES = 200
 _MOST_CAUSES = 5
+_MOST_WRAPPERS = 5
 
 
 def given_rank() -> "int | None":
@@ -54,6 +55,9 @@ def _stack(frame: "FrameType | None") -> str:
 
 def _definition(handler: object) -> str:
     handler = getattr(handler, "func", handler)
+    # A library's decorator, such as Ray puts on an actor's methods, does not make it the library's.
+    for _ in range(_MOST_WRAPPERS):
+        handler = getattr(handler, "__wrapped__", handler)
     code = getattr(handler, "__code__", None) or getattr(type(handler).__call__, "__code__", None)
     return f"{code.co_filename}:{code.co_firstlineno}" if code else "<built in>"
 
@@ -108,9 +112,21 @@ def _text(error: BaseException) -> str:
         name = f"{kind.__module__}.{name}"
     try:
         text = str(error)
+        if name == "ray.train.WorkerGroupError":
+            text += _workers_errors(error, text)
     except Exception:
         text = ""
     return _shortened(f"{name}: {text}") if text else name
+
+
+def _workers_errors(error: BaseException, quoted: str) -> str:
+    """Ray Train cuts the middle out of what it quotes, and with that often the error's name."""
+    return "".join(
+        f"\n[Rank {rank} Error]:\n{_text(failure)}"
+        for rank, failure in getattr(error, "worker_failures", {}).items()
+        # Ranks with like errors are quoted together, under the first.
+        if f"[Rank {rank} " in quoted or f"[Rank {rank}," in quoted
+    )
 
 
 def _shortened(text: str) -> str:

@@ -61,7 +61,7 @@ class Choice:
     #: Wrappers and filters, which get a little time after that.
     lingering: frozenset[int] = frozenset()
     has_savers: bool = False
-    #: Only a launcher handles the signal, and it will report its ranks' deaths as an error.
+    #: Only a launcher or a pool handles the signal, and it will report the stop as an error.
     only_launcher_handles: bool = False
 
 
@@ -119,6 +119,12 @@ class Tree:
             # The death of one without a handler would make its launcher kill the others.
             return Choice()
         return Choice(choice.awaited, choice.awaited, has_savers=True)
+
+    def choose_own_handlers(self) -> Choice:
+        """Below a service whose own handlers only exit: the outermost that have the user's."""
+        own = {process for process in self._processes.values() if process.has_users_handler}
+        savers = _pids(process for process in own if own.isdisjoint(self._ancestors(process)))
+        return Choice(savers, savers, has_savers=bool(savers))
 
     def waits_only_for(self, pid: int) -> bool:
         """Whether nothing in the tree is at work but that process, which therefore holds it up."""
