@@ -7,6 +7,7 @@ import pytest
 
 pytest.register_assert_rewrite("harness", "service", "simulation", "training")
 
+import descriptions  # noqa: E402
 import submitting  # noqa: E402
 from harness import CACHE, ORIGINAL, ROOT, ClusterJob, SoloJob, mpi_variables  # noqa: E402
 from service import ServiceJob  # noqa: E402
@@ -80,6 +81,12 @@ def submitted(tmp_path_factory):
 def service(tmp_path, s3):
     for make in _factory(ServiceJob, tmp_path):
         yield functools.partial(make, s3=s3)
+
+
+@pytest.fixture
+def api():
+    with descriptions.api() as server:
+        yield server
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """`train local --job` and channels from S3, against MinIO."""
 
-import http.server
 import io
 import json
 import os
@@ -8,7 +7,6 @@ import re
 import struct
 import subprocess
 import tarfile
-import threading
 import uuid
 
 import numpy as np
@@ -103,32 +101,6 @@ def assert_fitted(run):
     np.testing.assert_allclose(model["weights"], DESCENT)
     last = re.search(r"\nfirst +(\S+) +the last of 40 values", run.text)
     assert float(last[1]) == pytest.approx(DESCENT[0])
-
-
-@pytest.fixture
-def api():
-    """A stand-in for SageMaker's API, which notes every request and describes the jobs in `known`."""
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_POST(self):
-            asked = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            server.requests.append(self.headers["X-Amz-Target"])
-            found = server.known.get(asked.get("TrainingJobName"))
-            refusal = {"__type": "ValidationException", "message": "Requested resource not found."}
-            self.send_response(200 if found else 400)
-            self.end_headers()
-            self.wfile.write(json.dumps(found or refusal).encode())
-
-        def send_error(self, code, *_):
-            server.requests.append(self.requestline)
-            super().send_error(403)
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.known, server.requests = {}, []
-        server.url = f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
-        yield server
-        server.shutdown()
 
 
 def test_a_job_by_its_name(bucket, api, user):

@@ -373,8 +373,11 @@ OWN_BACKEND = '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend
 @pytest.mark.parametrize(
     "files, cause",
     [
-        ({"requirements.txt": "tiny==9"}, "(Could not find a|.* there is no) version .*tiny==9"),
-        ({"requirements.txt": "tiny==1\nfussy"}, "Cannot install .* conflicting|.*tiny>1"),
+        (
+            {"requirements.txt": "tiny==9"},
+            "(ERROR: Could not find a|.* there is no) version .*tiny==9",
+        ),
+        ({"requirements.txt": "tiny==1\nfussy"}, "ERROR: Cannot install .* conflicting|.*tiny>1"),
         (
             {"setup.py": EXTENSION, "c.c": "#include <absent.h>"},
             r"c.c:1:10: fatal error: absent.h.* \(while building mine\)",
@@ -395,7 +398,7 @@ def test_an_extra_index_that_is_down_is_not_blamed(solo, image, closed_index):
     }
     job = image(solo({"t.py": "", "requirements.txt": "tiny==9"}), **variables)
     assert cause_of(job).startswith(
-        "Could not find a version that satisfies the requirement tiny==9"
+        "ERROR: Could not find a version that satisfies the requirement tiny==9"
     )
 
 

@@ -73,7 +73,8 @@ def _origin(given: str, warnings: list[str]) -> _Origin:
 
     if not (description := job_file.describe(given)):
         raise LaunchError(
-            f"{given} is no file or folder here. Give a job's output, its s3:// address or its name."
+            f"{given} is no file or folder here. "
+            "Give a job's output, its s3:// address or its name."
         )
     return _on_sagemaker(description)
 
