@@ -33,7 +33,7 @@ def program():
 
 @pytest.fixture(params=["ordinary", "confined"], ids=["namespaces", "loopback"])
 def user(request):
-    """See harness.LocalRun."""
+    """See local_run.LocalRun."""
     return request.param
 
 

@@ -6,7 +6,8 @@ import shutil
 import subprocess
 import textwrap
 
-from harness import EXAMPLES, PATIENCE, ROOT, LocalRun, base_variables
+from harness import EXAMPLES, PATIENCE, ROOT, base_variables
+from local_run import LocalRun
 
 PAGES = {path.stem: path.read_text() for path in (ROOT / "README.rst", *ROOT.glob("docs/*.rst"))}
 #: The tox environment that has what a page's commands need, where that is not `core`.

@@ -6,7 +6,8 @@ import re
 
 import numpy as np
 
-from harness import EXAMPLES, SCRIPTS, LocalRun, base_variables, write_files
+from harness import EXAMPLES, SCRIPTS, base_variables, write_files
+from local_run import LocalRun
 from manual import rehearse
 
 _TABLE = np.concatenate([np.loadtxt(p, delimiter=",") for p in sorted(EXAMPLES.glob("data/*.csv"))])

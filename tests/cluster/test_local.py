@@ -10,7 +10,8 @@ import sys
 import psutil
 import pytest
 
-from harness import EXAMPLES, PATIENCE, LocalRun, Output, write_files
+from harness import EXAMPLES, PATIENCE, Output, write_files
+from local_run import LocalRun
 from training import assert_trains_locally
 
 RESUMABLE = (

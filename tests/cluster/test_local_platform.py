@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 
 import descriptions
-from harness import PATIENCE, SCRIPTS, TRAIN, LocalRun, base_variables, write_files
+from harness import PATIENCE, SCRIPTS, TRAIN, base_variables, write_files
+from local_run import LocalRun
 from trainlaunch.local.interpreters import layered_python
 
 HEAD = """

@@ -2,7 +2,8 @@
 
 import re
 
-from harness import EXAMPLES, LocalRun, write_files
+from harness import EXAMPLES, write_files
+from local_run import LocalRun
 from manual import PAGES, blocks, run_commands
 
 

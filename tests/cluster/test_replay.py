@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 
 import descriptions
-from harness import EXAMPLES, PATIENCE, TRAIN, LocalRun, Output, base_variables, write_files
+from harness import EXAMPLES, PATIENCE, TRAIN, Output, base_variables, write_files
+from local_run import LocalRun
 from training import DESCENT
 
 # Right only if the hosts' shards are disjoint, and together whole.

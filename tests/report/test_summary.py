@@ -5,7 +5,8 @@ import re
 
 import pytest
 
-from harness import LocalRun, write_files
+from harness import write_files
+from local_run import LocalRun
 from reports import STORED, large_job, save, stored, train_report
 
 SUCCESS = {"succeeded": True, "stopped": False, "exit_code": 0, "cause": None}

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import descriptions
-from harness import EXAMPLES, LocalRun, write_files
+from harness import EXAMPLES, write_files
+from local_run import LocalRun
 from training import DESCENT
 
 CODE = EXAMPLES.parent / "tests/sdk/code"

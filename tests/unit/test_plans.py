@@ -2,48 +2,14 @@
 
 import json
 import os
-import shlex
 import sys
 
 import pytest
 
 from harness import write_files
-from trainlaunch import EntryPoint, Facts, LaunchError, choose_runner, tf_config
-from trainlaunch.platforms.toolkit import SWITCHES
+from planning import OPTIONS, PER_HOST, engine, on, plan
+from trainlaunch import LaunchError, choose_runner, tf_config
 from trainlaunch.runners.tensorflow import TensorFlowDefaults
-from trainlaunch.standalone import RANK_PROXY
-
-TOOLS = {
-    name: name
-    for name in ("mpirun", "torchrun", "smddprun", "smddpmprun", "neuron_parallel_compile")
-}
-FACTS = Facts(
-    TOOLS,
-    {"torch": "2.1.0", "torch_xla": ""},
-    mpi="openmpi4",
-    private_dir="/job",
-    leader_address="10.0.0.1",
-)
-OPTIONS = "sagemaker_mpi_custom_mpi_options"
-PER_HOST = "sagemaker_mpi_num_of_processes_per_host"
-
-
-def on(*distributions, **more):
-    return {**{SWITCHES[name]: "true" for name in distributions}, **more}
-
-
-def plan(env, gpus=0, **facts):
-    env = env.replace(devices=env.devices.replace(gpus=gpus))
-    entry = EntryPoint(
-        "t.py", "script", "/code", ("python", "--", "t.py"), ("--a", "1"), {}, env.variables
-    )
-    return choose_runner(env).plan(env, entry, FACTS.replace(**facts))
-
-
-def engine(planned):
-    argv = planned.ranks.engine.argv
-    assert argv[-len(RANK_PROXY) :] == RANK_PROXY
-    return shlex.join(argv[: -len(RANK_PROXY)])
 
 
 def test_mpi(load):
@@ -203,6 +169,12 @@ def test_model_parallel(load, backend, torch, first, algorithm):
         "simple",
         algorithm,
     )
+
+
+@pytest.mark.parametrize("hosts, address", [(1, "127.0.0.1"), (2, "algo-1")])
+def test_a_restart_of_torch_needs_no_name_for_a_lone_host(load, hosts, address):
+    (rank,) = plan(load(on("torch_distributed"), hosts=hosts), is_restart=True).tasks
+    assert rank.env["MASTER_ADDR"] == address
 
 
 def test_torchrun_on_neuron(load):
@@ -375,51 +347,3 @@ def test_a_switch_that_would_reach_no_host_is_an_error(load, chosen, message):
         choose_runner(
             load(on("mpi", sagemaker_distribution_instance_groups=chosen), instance_groups=groups)
         )
-
-
-def ray_plan(load, given=None, variables=None, **resources):
-    env = load({"sagemaker_launcher_distribution": "ray", **(given or {})}, variables, **resources)
-    return plan(env, programs={"ray": "ray"}, token="ours")
-
-
-def test_rays_options_come_last_and_the_heads_only_on_the_head(load):
-    given = {
-        "sagemaker_launcher_ray_options": """--resources '{"a": 1}' --num-cpus=4""",
-        "sagemaker_launcher_ray_head_options": "--num-cpus=0",
-    }
-    head, other = ray_plan(load, given), ray_plan(load, given, current_host="algo-2")
-    both = """--resources '{"a": 1}' --num-cpus=4"""
-    assert shlex.join(head.services[0].argv).endswith(f"--port=6379 {both} --num-cpus=0")
-    assert shlex.join(other.services[0].argv).endswith(f"--address=10.0.0.1:6379 {both}")
-    assert ([task.env["RAY_ADDRESS"] for task in head.tasks], other.tasks) == (
-        ["10.0.0.1:6379"],
-        (),
-    )
-
-
-@pytest.mark.parametrize(
-    "options, message",
-    [("--port 1", "holds --port, which"), ("--address=a:1", "holds --address"), ("'", "be split")],
-)
-def test_ray_options_that_would_break_the_cluster_are_refused(load, options, message):
-    with pytest.raises(LaunchError, match=f"sagemaker_launcher_ray_head_options .*{message}"):
-        ray_plan(load, {"sagemaker_launcher_ray_head_options": options})
-
-
-@pytest.mark.parametrize(
-    "users, ours",
-    [
-        ({}, {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "ours"}),
-        ({"RAY_AUTH_TOKEN": "theirs"}, {"RAY_AUTH_MODE": "token"}),
-        ({"RAY_AUTH_TOKEN_PATH": "/theirs"}, {"RAY_AUTH_MODE": "token"}),
-        ({"RAY_AUTH_MODE": "disabled"}, {}),
-    ],
-)
-def test_the_users_own_authentication_of_ray_wins(load, users, ours):
-    for _, command in ray_plan(load, variables=users).commands():
-        assert {name: value for name, value in command.env.items() if "AUTH" in name} == ours
-
-
-def test_a_missing_ray_is_named(load):
-    with pytest.raises(LaunchError, match=r"ray is not on PATH.*RUN pip install ray"):
-        plan(load({"sagemaker_launcher_distribution": "ray"}))

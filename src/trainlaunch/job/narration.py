@@ -48,7 +48,7 @@ def opening_lines(env: Environment, runner: Runner | None) -> list[str]:
             f"No distribution is on, so each of the {len(env.hosts)} hosts runs the script by "
             f"itself. If the script does not connect them, set {key}"
         )
-    if processes == 1 and gpus > 1 and name != "leader":
+    if processes == 1 and gpus > 1 and name not in ("leader", "ray"):
         lines.append(
             f"This host has {gpus} GPUs and starts one process. If that does not use them all, "
             "start one for each GPU, as the distribution torch_distributed does by default"

@@ -17,8 +17,13 @@ from trainlaunch.platforms.toolkit import KEYS
 
 log = logging.getLogger("trainlaunch")
 
-# These start one process on a host, or one for each GPU.
-_WITHOUT_PROCESS_COUNT = {"multi_worker_mirrored_strategy", "parameter_server", "pytorch_xla"}
+# These choose their number of processes themselves.
+_WITHOUT_PROCESS_COUNT = {
+    "multi_worker_mirrored_strategy",
+    "parameter_server",
+    "pytorch_xla",
+    "ray",
+}
 
 
 def check_process_count(env: Environment) -> None:

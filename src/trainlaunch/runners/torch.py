@@ -172,6 +172,9 @@ def _workers(env: Environment, command: Command, per_host: int) -> list[Command]
         # So rank 0 serves the store.
         "TORCHELASTIC_USE_AGENT_STORE": False,
     }
+    if len(hosts) == 1 and "MASTER_ADDR" not in env.variables:
+        # A lone host's name need not resolve.
+        shared["MASTER_ADDR"] = "127.0.0.1"
     shared.update({alias: shared[name] for alias, name in _deepspeed_aliases(env).items()})
     workers = []
     for local_rank in range(per_host):
