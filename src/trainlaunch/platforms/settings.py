@@ -20,8 +20,9 @@ def load_settings(
     """Raises LaunchError for an unknown name or a bad value."""
     if PREFIX + "secret" in map(str.lower, hyperparameters):
         raise LaunchError(
-            f"{PREFIX}secret must not be a hyperparameter. Set the variable {PREFIX.upper()}SECRET, "
-            f"or {PREFIX.upper()}SECRET_FILE to hide it from those who can describe the job."
+            f"{PREFIX}secret must not be a hyperparameter. "
+            f"Set the variable {PREFIX.upper()}SECRET, or {PREFIX.upper()}SECRET_FILE to hide it "
+            "from those who can describe the job."
         )
     parsers = {field.name: field.metadata["parse"] for field in dataclasses.fields(Settings)}
     parsers["distribution"] = one_of(*DISTRIBUTIONS)
