@@ -163,3 +163,9 @@ def test_a_wrapper_does_not_stand_for_its_rank(cluster):
         "t.py": "import time\ntime.sleep(200)",
     }
     assert "2 ranks in sleep (t.py:2)" in cluster(files, {**DIRECT, HANG: 4}).start().fails()
+
+
+def test_a_hang_says_who_had_left(cluster):
+    script = "from mpi4py import MPI\nif MPI.COMM_WORLD.rank == 0: MPI.COMM_WORLD.barrier()"
+    reason = cluster({"t.py": script}, {"sagemaker_mpi_enabled": True, HANG: 8}).start().fails()
+    assert "\nBefore that, rank 1 on algo-1 had left: t.py exited with status 0\n" in reason

@@ -1,5 +1,6 @@
 """`train local`, in namespaces and on loopback."""
 
+import contextlib
 import json
 import os
 import re
@@ -260,3 +261,21 @@ def test_a_breakpoint_on_one_host(tmp_path, user):
     with open(tmp_path / "keys") as keys:
         run = LocalRun(tmp_path, "t.py", user=user, stdin=keys).wait()
     assert (run.status, "1042" in run.text) == (0, True)
+
+
+def test_only_a_second_ctrl_c_kills_even_during_a_rehearsed_stop(tmp_path, user):
+    script = "import signal, time\nsignal.signal(15, lambda *_: print('saving'))\nprint('ready')\ntime.sleep(200)"
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code/t.py").write_text(script)
+    run = LocalRun(tmp_path, "code/t.py", "--stop-on", "^ready", user=user).wait_for("saving")
+    run.process.send_signal(signal.SIGINT)
+    run.wait_for("Ctrl-C again kills it")
+    # Those that follow the first at once are taken for its echo.
+    for _ in range(PATIENCE * 10):
+        run.process.send_signal(signal.SIGINT)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            if run.process.wait(0.1):
+                break
+    assert run.wait().status == 137
+    assert "The job failed: algo-1 was killed (a second Ctrl-C)" in run.text
+    assert "unshare" not in run.text

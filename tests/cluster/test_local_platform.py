@@ -14,6 +14,7 @@ import pytest
 import descriptions
 from harness import PATIENCE, SCRIPTS, TRAIN, base_variables, write_files
 from local_run import LocalRun
+from reports import train_report
 from trainlaunch.local.interpreters import layered_python
 
 HEAD = """
@@ -96,7 +97,9 @@ def test_a_pipe_that_breaks_off_is_no_success(tmp_path):
     run = run_script(
         tmp_path, "open(E['SM_CHANNEL_TRAIN'] + '_0', 'rb').read()", *options, status=1
     )
-    assert f"The job failed: the channel train cannot stream {tmp_path}/packed" in run.text
+    assert "The job failed: the channel train cannot stream packed" in run.text
+    summary = train_report(run.output).stdout
+    assert summary.startswith("The job failed") and "cannot stream packed" in summary
 
 
 def test_logs_metrics_and_output_data(tmp_path):

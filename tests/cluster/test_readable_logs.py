@@ -96,3 +96,17 @@ def test_a_real_bar_gives_its_first_and_last_state_on_every_host(cluster):
 def test_a_bar_that_stalls_shows_where_it_is(solo):
     script = "import time\nfor n in range(9): print(f'step {n}', end='\\r')\ntime.sleep(200)"
     solo({"t.py": script}, settings(progress_bar_interval=0.5)).start().out.wait_for("step 8\n")
+
+
+@pytest.mark.parametrize("shell", ["bash", "sh"])
+def test_tags_never_enter_output_that_is_data(solo, shell):
+    """Wrappers often export RANK for the number of their host."""
+    script = """
+        python -c "import os, subprocess; os.environ['RANK'] = '0'; print(subprocess.check_output(['python', '-c', 'print(1)']))"
+        export RANK=0
+        python -c "print(3)" > file
+        echo "$(python -c 'print(2)') $(cat file) $(true; timeout 99 python -c 'print(4)')"
+        python -c "print(5)"
+    """
+    job = solo({"run.sh": f"{shell} t.sh", "t.sh": script}, settings(rank_tags=True)).run()
+    assert job.out.text.splitlines() == ["[algo-1] b'1\\n'", "[algo-1] 2 3 4", "[rank 0] 5"]

@@ -313,3 +313,20 @@ def test_the_progress_bar(bucket, tmp_path, has_extra):
 )
 def test_what_the_user_must_supply(bucket, tmp_path, described, message):
     assert message in bucket.run("--job", descriptions.save(tmp_path, described), status=1).text
+
+
+def test_an_edited_script_keeps_its_place_in_the_jobs_code(bucket, tmp_path):
+    write_files(tmp_path, {"src/pkg/deep.py": "import util", "src/util.py": "print('RECORD 1')"})
+    given = {"sagemaker_program": "pkg/deep.py", "sagemaker_submit_directory": "s3://absent/c"}
+    job = descriptions.save(tmp_path, descriptions.job(given))
+    run = bucket.run("--job", job, "src/pkg/deep.py")
+    assert run.records == [1]
+    assert f"its upload, with any dependencies in it; the hosts get {tmp_path}/src\n" in run.text
+
+
+def test_an_address_in_a_command_is_pointed_out(bucket, tmp_path):
+    command = json.dumps({"command": "echo", "args": ["--output", "s3://prod/model"]})
+    bucket.put({"drivers/sourcecode.json": command, "drivers/distributed.json": "{}"})
+    drivers = [descriptions.channel("sm_drivers", f"{bucket.uri}/drivers/")]
+    job = descriptions.save(tmp_path, descriptions.job(HyperParameters={}, InputDataConfig=drivers))
+    assert "\n  - its command: s3://prod/model\n" in bucket.run("--job", job).text

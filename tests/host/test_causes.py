@@ -69,6 +69,21 @@ def test_a_pools_worker(solo):
     assert reason[-1].endswith('t.py:3 in work: raise KeyError("label")')
 
 
+def test_a_process_that_multiprocessing_has_started(solo):
+    script = "import multiprocessing, t2\np = multiprocessing.get_context('fork').Process(target=t2.load)\np.start(); p.join()\n"
+    files = {"t.py": script, "t2.py": "def load(): raise KeyError('label')"}
+    assert "had failed: KeyError: 'label' (t2.py:1)" in solo(files).run().err.text
+    files["t.py"] += "if p.exitcode: raise RuntimeError('a worker failed')"
+    assert lines(solo(files))[0] == "algo-1: KeyError: 'label'"
+
+
+def test_a_wrapper_that_changes_the_status_hides_no_exception(solo):
+    assert lines(solo({"run.sh": "python t.py 2> log || exit 2", "t.py": FAILING})) == [
+        "algo-1: run.sh exited with status 2",
+        "Before that, a Python had failed: KeyError: 'label' (t.py:2)",
+    ]
+
+
 def test_the_users_innermost_frame_survives_a_deep_library(solo, tmp_path):
     padding = "x" * 100
     library = f"def descend(n):\n    return descend(n - 1) if n else 1 / 0  # {padding}"

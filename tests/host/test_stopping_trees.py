@@ -55,7 +55,9 @@ WRAPPERS = {
     "exec bash -c 'exec > >(tee log); exec python t.py $HOW'": 0,
     "cat /dev/null | python t.py $HOW": 143,
     "exec 3>&1; said=$(python t.py $HOW | tee /dev/fd/3)": 0,
-    "trap 'kill $pid; wait $pid' TERM; python t.py $HOW & pid=$!; wait $pid": 0,
+    "set -e; trap 'kill $pid; wait $pid; exit $?' TERM; python t.py $HOW & pid=$!; wait $pid; echo next": 0,
+    "trap 'wait $pid; exit 0' TERM; python t.py $HOW & pid=$!; wait $pid; echo next": 0,
+    "exec bash -c 'trap true EXIT; python t.py $HOW & wait; echo next'": 143,
     "(python t.py $HOW &); exec sleep 200": 143,
 }
 
@@ -83,6 +85,44 @@ def test_a_tree_in_which_nobody_handles_the_signal_ends_with_143(solo, wrapper):
     )
 
 
+@pytest.mark.parametrize("waiting", ["wait", "while [ ! -e told ]; do sleep 0.1; done"])
+def test_a_trap_may_tell_the_trainer_in_its_own_way(solo, waiting):
+    trainer = "import os, time\nprint('underway')\nwhile not os.path.exists('told'): time.sleep(0.02)\nprint('saved')"
+    job = solo(
+        {"run.sh": f"trap 'touch told' TERM; python t.py & {waiting}; wait", "t.py": trainer}
+    )
+    job.start().out.wait_for("underway")
+    job.process.terminate()
+    assert (job.wait().status, job.out.text) == (0, "underway\nsaved\n")
+
+
+def test_an_exit_trap_is_no_reason_to_wait(solo):
+    job = stopped(solo, "exec bash -c 'trap true EXIT; python t.py $HOW & wait'", "careless")
+    assert job.failure.startswith("algo-1: run.sh was stopped by SIGTERM before it finished")
+
+
+def test_a_stub_that_loops_over_runs_is_spared_only_once(solo):
+    sweep = "import subprocess\nfor _ in range(99): subprocess.run(['python', 't.py'], check=True)"
+    job = solo({"sweep.py": sweep, "t.py": TRAINER}).start()
+    job.out.wait_for("underway")
+    job.process.terminate()
+    assert (job.wait().status, job.out.text.count("underway")) == (143, 2)
+
+
+@pytest.mark.parametrize("action", ["None", "rank.terminate()"])
+def test_a_rank_gets_the_stop_once_whether_or_not_its_parents_handler_passes_it_on(solo, action):
+    parent = f"""
+        import os, signal, subprocess
+        signal.signal(15, lambda *_: {action})
+        rank = subprocess.Popen(["python", "t.py"], env=dict(os.environ, RANK="1"))
+        raise SystemExit(rank.wait())
+    """
+    job = solo({"main.py": parent, "t.py": TRAINER}).start()
+    job.out.wait_for("underway")
+    job.process.terminate()
+    assert (job.wait().status, (job.base / "model/saved1").read_text()) == (0, "1 True\n")
+
+
 def test_a_wrapper_with_a_handler_of_its_own_is_trusted_to_pass_the_stop_on(solo):
     wrapper = """
         import signal, subprocess
@@ -99,8 +139,11 @@ def test_a_wrapper_with_a_handler_of_its_own_is_trusted_to_pass_the_stop_on(solo
 def test_a_script_that_saves_on_keyboard_interrupt_keeps_its_loader(solo):
     script = """
         import multiprocessing, time
-        loader = multiprocessing.get_context("fork").Process(target=time.sleep, args=[200], daemon=True)
+        context = multiprocessing.get_context("fork")
+        ready = context.Event()
+        loader = context.Process(target=lambda: ready.set() or time.sleep(200), daemon=True)
         loader.start()
+        ready.wait()
         try:
             print("underway"); time.sleep(200)
         except KeyboardInterrupt:

@@ -52,6 +52,15 @@ def test_a_missing_report_is_never_a_success(tmp_path):
     )
 
 
+def test_the_stack_of_a_loaders_worker_is_shown(tmp_path):
+    report = stored("algo-1")
+    group = report["attempts"][1]["stacks"][0]["groups"][0]
+    group["stack"] += "\n  Another thread:\n    q.py:1 in feed"
+    group["stack"] += "\n  A worker process of it:\n    data.py:4 in read_nfs"
+    text = train_report(save(tmp_path, report)).stdout
+    assert "in load_batch\n  A worker process of it:\n    data.py:4 in read_nfs\n" in text
+
+
 def test_a_large_job_fits_a_screen(tmp_path):
     text = train_report(save(tmp_path, *large_job())).stdout
     assert text.startswith("The job failed: algo-38 rank 299: train.py was killed by SIGKILL\n")

@@ -130,8 +130,9 @@ def test_the_bundle_reaches_every_instance_group(jobs):
 
 
 @only("sdk2")
-def test_a_tuning_job_keeps_its_model_uri(jobs):
-    channels = channels_of(jobs["own_model_under_tuning"].request)
+@pytest.mark.parametrize("name", ["own_model_under_tuning", "own_model_afterwards"])
+def test_a_model_uri_that_is_set_later_is_kept(jobs, name):
+    channels = channels_of(jobs[name].request)
     assert sorted(channels) == ["model", "train", CHANNEL]
     assert channels["model"]["DataSource"]["S3DataSource"]["S3Uri"].endswith("shard-0.csv")
 

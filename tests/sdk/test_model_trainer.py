@@ -88,3 +88,12 @@ def test_somebody_elses_driver_is_not_replaced(train):
     job = train("own_driver")
     assert "names no program" in job.fails()
     assert "The job has a driver of its own, Own." in job.logs
+
+
+def test_the_count_for_a_distribution_of_ours_is_no_argument(service, jobs):
+    job = service(jobs["script"], Image(), {"SAGEMAKER_LAUNCHER_DISTRIBUTION": "direct"})
+    for host in job.names:
+        path = job.path(host, "input/config/hyperparameters.json")
+        path.write_text('{"sagemaker_mpi_num_of_processes_per_host": "2"}')
+    seen = job.start(argv=["train"]).succeeds().seen("algo-1")
+    assert [one["argv"][1:] for one in seen] == [[], []]

@@ -47,6 +47,12 @@ def test_real_shapes(writes, lines):
     assert thinned(*writes) == lines
 
 
+def test_an_inner_bar_that_begins_anew_in_every_step_of_the_outer():
+    inner = "".join(f"\n\r{bar(n, 'eval')}\x1b[A" for n in (0, 100)) + "\n\r    \x1b[A"
+    lines = thinned(*(f"\r{bar(n)}{inner}" for n in range(100)), f"\r{bar(100)}\n", interval=1000)
+    assert lines == [bar(0), bar(100, "eval"), bar(100)]
+
+
 @given(st.lists(st.text("ab1% []", max_size=8)), st.integers(1, 9))
 def test_other_lines_stay_whole_however_they_are_cut(lines, size):
     text = "".join(f"{line}\n" for line in lines)

@@ -227,6 +227,7 @@ def test_mistakes(request_for, command, message):
         ("--b -1 --a=2", "-a 2 -b -1", {"a": 2, "b": -1}),
         ("fit --fp16 --ids 1 2", None, {}),
         ("db.user=x", None, {}),
+        ("-lr 0.1 -b 2", None, {"b": 2}),
         ("--z 1 db.user=x --flag --a=1.10 'a b'", None, {"z": 1, "a": 1.1}),
         ("--tag a --tag b", None, {"tag": "b"}),
         ("--a 1 -- --b 2", None, {"a": 1}),
@@ -237,6 +238,18 @@ def test_words_for_the_script(request_for, load, pasted, arguments, hyperparamet
     env = load(request_for(f"t.py -- {pasted}").job.hyperparameters)
     assert env.platform.script_arguments(env) == shlex.split(arguments or pasted)
     assert env.hyperparameters == hyperparameters
+
+
+def test_a_style_that_a_pasted_line_overrules_is_pointed_out(request_for, caplog):
+    request_for("t.py --set drop_args=a -- --a 1")
+    assert not caplog.text
+    request_for("t.py --set drop_args=a -- --a 1 --fp16")
+    assert "reach the script as they are" in caplog.text
+
+
+def test_a_sample_leaves_the_model_whole(request_for):
+    channels = request_for("t.py --channel a=. --channel model=. --max-files 1").job.channels
+    assert (channels["a"].max_files, channels["model"].max_files) == (1, None)
 
 
 def test_pasted_words_follow_a_replayed_jobs_own_arguments(request_for, load):

@@ -130,3 +130,21 @@ def test_the_unified_cgroups_counter(tmp_path):
     (tmp_path / "membership").write_text("0::/\n")
     (tmp_path / "memory.events").write_text("oom 9\noom_kill 2\noom_group_kill 0\n")
     assert oom_kills(str(tmp_path), str(tmp_path / "membership")) == 2
+
+
+@pytest.mark.parametrize(
+    "seconds, summary", [(0.5, "OSError: no cache"), (60, "t.py exited with status 1")]
+)
+def test_a_printed_traceback_is_no_cause_once_the_script_has_gone_on(seconds, summary):
+    printed = 'Traceback (most recent call last):\n  File "t.py", line 1, in f\nOSError: no cache\n'
+    said = {"stderr": printed, "last_traceback": printed, "stdout": "accuracy too low\n"}
+    failure = explain("a", Evidence("t.py", 1, seconds_since_traceback=seconds, **said), str)
+    assert (failure.summary, failure.details.endswith("too low")) == (summary, seconds == 60)
+
+
+@pytest.mark.parametrize("program, is_cause", [("-c", False), ("train.py", True)])
+def test_an_old_probe_for_a_module_is_no_cause_of_a_shells_failure(program, is_cause):
+    raised = [reported(1, "ImportError: flash")[0].replace(is_root=False, program=program)]
+    failure = explain("a", Evidence("run.sh", 1, raised=raised, now=60, stderr="cp: no"), str)
+    assert failure.summary == ("ImportError: flash" if is_cause else "run.sh exited with status 1")
+    assert "Hint" not in failure.details or is_cause

@@ -13,7 +13,12 @@ from typing import Sequence
 from trainlaunch.cluster import messages as m
 from trainlaunch.cluster.slots import odd_host
 from trainlaunch.cluster.watchdog import Survivors, Watchdog
-from trainlaunch.diagnosis.culprit import after_early_exit, after_vanishing, is_hardware_fault
+from trainlaunch.diagnosis.culprit import (
+    after_early_exit,
+    after_vanishing,
+    is_hardware_fault,
+    with_early_exit,
+)
 from trainlaunch.model.outcome import CERTAIN, VICTIM, Failure
 from trainlaunch.model.settings import Settings
 
@@ -264,6 +269,9 @@ class Coordinator:
             self._news.append(finding)
         elif finding and attempt.started and attempt.busy and not (self._stop or attempt.cause):
             attempt.has_hung = True
+            if attempt.first_left:
+                host, left, _ = attempt.first_left
+                finding = with_early_exit(finding, host, left.name, left.rank)
             if self._settings.restart_on_hang and self._may_restart:
                 self._record(finding, now)
             else:

@@ -94,7 +94,9 @@ def find_culprit(raised: Sequence[Raised], exit_code: int, now: float) -> Raised
     for inner in reversed(others):
         outer = culprit or root
         if outer is None:
-            leads_here = inner.status == exit_code
+            # As in `python -c "import flash_attn" || echo "going on without it"`.
+            is_old_probe = inner.program == "-c" and now - inner.time > _AT_ONCE_SECONDS
+            leads_here = inner.status == exit_code and not is_old_probe
         elif is_about_a_child(outer.text):
             leads_here = inner.rank is None and _may_have_run(outer.text, inner.program)
         else:
@@ -119,11 +121,15 @@ def after_early_exit(
     if failure.doubt > VICTIM and seconds_ago > _LAUNCHER_SECONDS:
         return failure
     if failure.doubt == VICTIM and not re.search(_COLLECTIVES, failure.summary + failure.details):
-        who = host if rank is None else f"rank {rank} on {host}"
-        note = f"Before that, {who} had left: {name} exited with status 0"
-        return failure.replace(details=f"{note}\n{failure.details}")
+        return with_early_exit(failure, host, name, rank)
     summary = f"{name} exited with status 0 while the others still needed it"
     return Failure(host, summary, f"Then {failure.reason}", rank, failure.exit_code)
+
+
+def with_early_exit(failure: Failure, host: str, name: str, rank: int | None) -> Failure:
+    who = host if rank is None else f"rank {rank} on {host}"
+    note = f"Before that, {who} had left: {name} exited with status 0"
+    return failure.replace(details=f"{note}\n{failure.details}")
 
 
 def after_vanishing(failure: Failure, host: str, name: str, rank: int | None) -> Failure:

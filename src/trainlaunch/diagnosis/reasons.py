@@ -23,6 +23,9 @@ Mask = Callable[[str], str]
 
 _SUMMARY_LIMIT = 500
 _LINE_LIMIT = 300
+# A script that still prints this long after a traceback has got over it.
+_GONE_ON_SECONDS = 2
+_EARLIER = "Before that, a Python had failed: "
 # Open MPI explains itself between two rulers, and begins with what matters.
 _NOTICE = r"(?s)-{70,}\n(.+?)\n-{70,}\n"
 # tqdm's, Keras's and rich's.
@@ -51,6 +54,8 @@ class Evidence(Record):
     #: The output from the last traceback or crash dump on, however much has followed.
     last_traceback: str = ""
     last_crash: str = ""
+    seconds_since_traceback: float = 0
+    seconds_since_output: float = 0
     #: What the script wrote to the failure file.
     own_reason: str = ""
     out_of_memory: bool = False
@@ -66,7 +71,7 @@ class Evidence(Record):
 
 
 @dataclass(frozen=True)
-class _Cause:
+class _Cause(Record):
     summary: str
     #: Lines that stay whatever else is cut.
     essentials: Sequence[str] = ()
@@ -85,6 +90,9 @@ def explain(
 ) -> Failure:
     # Masking comes before any cutting, which could leave half a secret unrecognised.
     lines = _lines(mask(evidence.stderr if evidence.stderr.strip() else evidence.stdout))
+    if evidence.last_traceback and evidence.stderr.strip() and _has_gone_on(evidence):
+        # What is on stderr may all be old.
+        lines += _lines(mask(evidence.stdout))[-3:]
     cause = _cause(evidence, lines, mask)
     summary, details = cause.summary, list(cause.details)
     # Old warnings must not attract a hint or a doubt.
@@ -92,7 +100,8 @@ def explain(
     if evidence.own_reason:
         summary, details = mask(evidence.own_reason).strip(), [*details, _cut(summary, _LINE_LIMIT)]
     summary = _cut(summary, REASON_LIMIT if evidence.own_reason else _SUMMARY_LIMIT)
-    hint = hint_for("\n".join([telling, *cause.essentials]), situation or Situation())
+    causes = [line for line in cause.essentials if not line.startswith(_EARLIER)]
+    hint = hint_for("\n".join([telling, *causes]), situation or Situation())
     head = [_cut(line, 200) for line in (*cause.essentials, *evidence.resources)]
     head += [f"Hint: {hint}"] if hint else []
     rank = evidence.rank if cause.rank is None else cause.rank
@@ -127,7 +136,10 @@ def _cause(evidence: Evidence, lines: list[str], mask: Mask) -> _Cause:
         return _Cause(f"{ending}: {' '.join(mask(notices[-1]).split())}")
     if not evidence.is_script and (dead := ray_errors.dead_process(evidence.stdout)):
         return _Cause(f"{ending}: {dead}", details=_lines(mask(evidence.stdout)))
-    reported = culprit.find_culprit(evidence.raised, exit_code(evidence.status), evidence.now)
+    printed_at = evidence.now - evidence.seconds_since_traceback
+    forked = tracebacks.of_a_process(mask(evidence.last_traceback), printed_at)
+    raised = sorted([*evidence.raised, *forked], key=lambda one: one.time)
+    reported = culprit.find_culprit(raised, exit_code(evidence.status), evidence.now)
     killed = reported and culprit.killed_rank(reported)
     if killed and -killed[1] == evidence.stop_signal:
         # The wrapper got the stop a moment after its child.
@@ -142,7 +154,10 @@ def _cause(evidence: Evidence, lines: list[str], mask: Mask) -> _Cause:
         return _exception(reported, evidence, lines, mask)
     if printed := _traceback_that_ended_it(evidence, mask):
         return _exception(Raised(evidence.status, printed, is_root=False), evidence, lines, mask)
-    return _crash(ending, evidence, lines, mask)
+    cause = _crash(ending, evidence, lines, mask)
+    if not evidence.stop_signal and (earlier := swallowed_crash(raised, "")):
+        return cause.replace(essentials=[mask(_EARLIER + earlier)])
+    return cause
 
 
 def _exception(raised: Raised, evidence: Evidence, lines: list[str], mask: Mask) -> _Cause:
@@ -233,7 +248,12 @@ def _traceback_that_ended_it(evidence: Evidence, mask: Mask) -> list[Error]:
     chain[0] = chain[0].replace(text=chain[0].text.splitlines()[0])
     is_last = mask(evidence.stderr.strip() or evidence.stdout).rstrip().endswith(chain[0].text)
     # Python exits 1 after an uncaught exception, which a watched one would have reported.
-    return chain if is_last or (evidence.status == 1 and not evidence.raised) else []
+    is_fatal = evidence.status == 1 and not evidence.raised
+    return chain if (is_last or is_fatal) and not _has_gone_on(evidence) else []
+
+
+def _has_gone_on(evidence: Evidence) -> bool:
+    return evidence.seconds_since_traceback - evidence.seconds_since_output > _GONE_ON_SECONDS
 
 
 def _users_frames(frames: Sequence[Frame]) -> list[Frame]:

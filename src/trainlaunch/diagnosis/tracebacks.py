@@ -85,6 +85,17 @@ def parse_printed(text: str) -> list[Error]:
     return [error for error in chain if error.text]
 
 
+def of_a_process(printed: str, time: float = 0) -> list[Raised]:
+    """A ``multiprocessing.Process`` catches its own exception, and only prints it."""
+    chain = parse_printed(printed)
+    outermost = next(iter(chain[0].frames), None) if chain else None
+    if not (outermost and outermost.path.endswith("/multiprocessing/process.py")):
+        return []
+    # A message's further lines cannot be told from later output.
+    error = chain[0].replace(text=chain[0].text.splitlines()[0])
+    return [Raised(1, [error], is_root=False, time=time)]
+
+
 def _parse_block(block: str) -> Error:
     lines = block.splitlines()
     margin = len(block) - len(block.lstrip(" ")) - 2

@@ -15,6 +15,7 @@ from trainlaunch.diagnosis.hints import Situation
 from trainlaunch.diagnosis.reasons import Evidence, explain, swallowed_crash
 from trainlaunch.diagnosis.resources import disk_line, memory_line
 from trainlaunch.diagnosis.statuses import exit_code, in_words
+from trainlaunch.diagnosis.tracebacks import of_a_process
 from trainlaunch.host.child import ChildProcess
 from trainlaunch.host.control_socket import ControlSocket
 from trainlaunch.host.output import Output
@@ -133,8 +134,9 @@ class Children:
         child = self.processes.get(action.child)
         if not child or not (child.is_script or child.command.hosts_ranks):
             return
-        crash = child.stderr.evidence()[2] or child.stdout.evidence()[2]
-        if quoted := swallowed_crash(action.raised, crash):
+        out, err = child.stdout.evidence(), child.stderr.evidence()
+        raised = [*action.raised, *of_a_process(err[1] or out[1])]
+        if quoted := swallowed_crash(raised, err[2] or out[2]):
             below = f"below {child.command.name}" if child.is_script else "on this host"
             log.warning(
                 "The script exited 0, but a Python %s had failed: %s", below, self._mask(quoted)
@@ -213,6 +215,7 @@ class Children:
         was_killed = exit_code(status) == 128 + signal.SIGKILL and not verdict
         out, err = child.stdout.evidence(), child.stderr.evidence()
         doubt = outcome.DEBRIS if query.abandoned else outcome.CERTAIN
+        now = time.monotonic()
         is_hosted = child.command.hosts_ranks and fault is Fault.OVERDUE
         return Evidence(
             name="a rank" if is_hosted else child.command.name,
@@ -225,6 +228,8 @@ class Children:
             stdout="" if is_hosted else out[0],
             stderr="" if is_hosted else err[0],
             last_traceback=err[1] or out[1],
+            seconds_since_traceback=now - (child.stderr if err[1] else child.stdout).traceback_at,
+            seconds_since_output=now - max(child.stdout.last_read, child.stderr.last_read),
             last_crash=err[2] or out[2],
             own_reason=env.platform.results(env.variables).own_reason() if child.is_script else "",
             out_of_memory=was_killed and oom_kills() > child.oom_kills_before,

@@ -17,9 +17,10 @@ from trainlaunch.diagnosis.tracebacks import Frame, parse_stacks
 from trainlaunch.host.child import ChildProcess
 from trainlaunch.host.control_socket import ControlSocket
 from trainlaunch.host.policy.actions import Watched
-from trainlaunch.host.policy.tree import NATIVE, SHELLS, Process
+from trainlaunch.host.policy.tree import NATIVE, Process
 from trainlaunch.standalone import CHILD_VARIABLE, JOB_VARIABLE, RANK_VARIABLES, SESSION_VARIABLE
 from trainlaunch.standalone.control import PythonState
+from trainlaunch.standalone.tag import SHELLS
 
 # A stop must not wait long for a Python that is busy in C. /proc then tells enough.
 _STATE_SECONDS = 0.5

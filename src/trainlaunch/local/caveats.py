@@ -55,12 +55,13 @@ def describe_replay(inputs: Inputs, cluster: Hosts, options: argparse.Namespace)
         if channel.shuffle_seed is not None:
             missing.append(f"the order into which SageMaker shuffles {channel.name}")
     log.info("Not reproduced:%s", mask("".join(f"\n  - {item}" for item in missing)))
-    given = {**job.hyperparameters, **job.variables}
+    given = {**job.hyperparameters, **job.variables, "its command": inputs.code.command}
     given.pop(KEYS["intermediate_destination"], None)
     addresses = {name: re.search(r"""s3[an]?://[^\s"']+""", given[name]) for name in given}
     if listed := "".join(f"\n  - {n}: {found[0]}" for n, found in addresses.items() if found):
         log.warning(
-            "The script may write to these%s. Replace them with -- --NAME VALUE or --env:%s",
+            "The script may write to these%s. Replace them with -- --NAME VALUE, --env "
+            "or a SCRIPT:%s",
             "" if cluster.reaches_outside else ", once --network lets it reach S3",
             mask(listed),
         )

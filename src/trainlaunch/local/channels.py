@@ -52,7 +52,7 @@ class Channels:
         remote = {name: objects_in(items) for name, items in self._items.items()}
         self._cache.download(
             (stored for objects in remote.values() for stored in objects),
-            " and ".join(name for name, objects in remote.items() if objects),
+            ", ".join(name for name, objects in remote.items() if objects),
             "For a sample, give --max-files N.",
         )
 
@@ -101,9 +101,12 @@ class Channels:
             random.Random(f"{channel.shuffle_seed} {epoch}").shuffle(items)
         return items[hosts.index(host) :: len(hosts)] if channel.is_sharded else items
 
-    def _stream(self, channel: Input, host: str, epoch: int) -> list[str | bytes]:
-        parts = (part for item in self._share(channel, host, epoch) for part in item.parts)
-        return [self._cache.path(part) if isinstance(part, Object) else part for part in parts]
+    def _stream(self, channel: Input, host: str, epoch: int) -> list[tuple[str, str | bytes]]:
+        return [
+            (part.uri, self._cache.path(part)) if isinstance(part, Object) else (item.name, part)
+            for item in self._share(channel, host, epoch)
+            for part in item.parts
+        ]
 
 
 def place(files: Mapping[str, str], folder: str, put: Callable[[str, str], object]) -> None:

@@ -29,6 +29,7 @@ class Code(Record):
     source: str
     #: Empty where the job runs a command.
     program: str
+    command: str = ""
     #: Where each host has its copy, from its /opt/ml.
     folder: str = "code"
     #: Patterns of what is not copied.
@@ -47,7 +48,7 @@ def toolkit_code(
     in_channel = re.fullmatch(r"/opt/ml/input/data/([^/]+)/?(.*)", upload)
     channel = job.channels.get(in_channel[1]) if in_channel else None
     if options.script:
-        code = own_code(options.script, options.source_dir)
+        code = edited_code(options.script, options.source_dir, program)
     elif not program:
         raise LaunchError(
             "The job names no script: its image holds the code, or it is a built-in algorithm. "
@@ -59,6 +60,8 @@ def toolkit_code(
         if in_channel and channel:
             upload = os.path.join(download(channel, cache, scratch), in_channel[2])
         code = job_code(program, unpack(upload, cache, scratch))
+    if options.job and upload and (options.script or options.source_dir):
+        job = job.noting(f"its upload, with any dependencies in it; the hosts get {code.source}")
     if job.container_command:
         job = job.noting(f"the container's entry point, {' '.join(job.container_command)[:80]}")
     spellings = [s for name in ("program", "source") for s in (KEYS[name], KEYS[name].upper())]
@@ -90,6 +93,14 @@ def own_code(script: str, source_dir: str | None) -> Code:
     # For its complaints.
     entry_points.launch_arguments(program, kind, source)
     return Code(source, program)
+
+
+def edited_code(script: str, source_dir: str | None, program: str) -> Code:
+    """If the job's ``program`` is in a subfolder, the user's copy of it is in one too."""
+    path = os.path.abspath(script)
+    if not source_dir and program and path.endswith(f"/{program}"):
+        return own_code(path, path[: -len(program)])
+    return own_code(script, source_dir)
 
 
 def source_folder(path: str) -> str:

@@ -47,7 +47,8 @@ def _split(words: Sequence[str]) -> list[_Piece]:
         if word == "--":
             return [*pieces, _Piece(words[start:])]
         name, equals, attached = word.lstrip("-").partition("=")
-        if not word.startswith("-") or not name or re.fullmatch(r"-[\d.]+", word):
+        # A hyperparameter has one dash only if its name has one letter.
+        if not (name and re.match(r"--|-[^\d.](=|$)", word)):
             pieces.append(_Piece([word]))
         elif equals:
             pieces.append(_Piece([word], name, attached))

@@ -14,6 +14,8 @@ from trainlaunch.system import signals
 log = logging.getLogger("trainlaunch")
 
 _KILL_SECONDS = 120
+# A wrapper such as timeout passes on the Ctrl-C that the terminal has sent us too.
+_ECHO_SECONDS = 0.5
 
 
 class Platform:
@@ -26,7 +28,7 @@ class Platform:
     ) -> None:
         #: How long each host ran, in the order in which they ended.
         self.seconds: dict[str, float] = {}
-        #: The option that killed each.
+        #: What killed each, such as an option.
         self.killed: dict[str, str] = {}
         #: Why the job fails through no fault of a host's.
         self.fault = ""
@@ -39,6 +41,7 @@ class Platform:
         self.triggers = [*filter(None, [self._stop_on]), *(t for _, t in self._kills_on)]
         self._requests: list[int] = []
         self._stopped_at: float | None = None
+        self._asked_at: float | None = None
         for number in (*signals.SIGNALS, signals.INSPECT):
             signal.signal(number, lambda number, _: self._requests.append(number))
 
@@ -69,6 +72,8 @@ class Platform:
                 self._stopped_at = now
             if self._stopped_at is not None:
                 overdue = now - self._stopped_at >= _KILL_SECONDS
+                for host in running if overdue and not failed else ():
+                    self._kill(host.name, f"{_KILL_SECONDS} s after the stop")
                 # Repeated, because a PID 1 that is still starting drops signals.
                 for host in running:
                     host.signal(signal.SIGKILL if overdue else signal.SIGTERM)
@@ -79,12 +84,13 @@ class Platform:
             if self._requests.pop(0) == signals.INSPECT:
                 for host in running:
                     host.signal(signals.INSPECT)
-            elif self._stopped_at is None:
+            elif self._asked_at is None:
                 log.info("Stopping the job. Ctrl-C again kills it")
                 self.interrupted = True
-                self._stopped_at = now
-            else:
-                self._stopped_at = now - _KILL_SECONDS
+                self._asked_at, self._stopped_at = now, self._stopped_at or now
+            elif now - self._asked_at > _ECHO_SECONDS:
+                for host in running:
+                    self._kill(host.name, "a second Ctrl-C")
 
     def _rehearse(self, running: Sequence[Host], now: float) -> None:
         for host in running:

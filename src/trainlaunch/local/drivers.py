@@ -12,8 +12,8 @@ from trainlaunch.local.cache import Cache
 from trainlaunch.local.code import (
     Code,
     download,
+    edited_code,
     job_code,
-    own_code,
     source_folder,
     toolkit_code,
     unpack,
@@ -84,11 +84,14 @@ def _code(
     job: Job, source_code: dict[str, Any], options: argparse.Namespace, cache: Cache, scratch: str
 ) -> Code:
     if options.script:
-        code = own_code(options.script, options.source_dir)
+        code = edited_code(
+            options.script, options.source_dir, source_code.get("entry_script") or ""
+        )
     else:
         source = options.source_dir or _upload(job, source_code, cache, scratch)
         if source_code.get("command"):
-            code = Code(source_folder(source), "")
+            words = [source_code["command"], *(source_code.get("args") or ())]
+            code = Code(source_folder(source), "", " ".join(map(str, words)))
         else:
             code = job_code(source_code["entry_script"], source)
     return code.replace(folder=os.path.join(_DATA, CODE_CHANNEL), channels=(CODE_CHANNEL,))

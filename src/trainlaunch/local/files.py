@@ -17,7 +17,7 @@ def in_words(size: float) -> str:
     for unit, factor in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if size >= factor:
             return f"{size / factor:.{1 if size < 10 * factor else 0}f} {unit}"
-    return f"{size:.0f} bytes"
+    return counted(round(size), "byte")
 
 
 def counted(number: int, noun: str) -> str:

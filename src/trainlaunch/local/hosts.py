@@ -50,7 +50,12 @@ class Host:
 
     def signal(self, number: int) -> None:
         """SIGKILL takes the whole host."""
-        for process in self.processes()[: None if number == signal.SIGKILL else 1]:
+        processes = self.processes()[: None if number == signal.SIGKILL else 1]
+        if processes and self._wrappers and number == signal.SIGKILL:
+            # unshare cannot die of its child's SIGKILL. It would complain, and exit 1.
+            with contextlib.suppress(psutil.Error):
+                processes[:0] = filter(None, [processes[0].parent()])
+        for process in processes:
             with contextlib.suppress(psutil.Error):
                 process.send_signal(number)
 

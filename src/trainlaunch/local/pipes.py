@@ -25,10 +25,10 @@ class Feeder:
         self,
         channel: Input,
         path: str,
-        parts_of: Callable[[int], Sequence[str | bytes]],
+        parts_of: Callable[[int], Sequence[tuple[str, str | bytes]]],
         fail: Callable[[str], None],
     ) -> None:
-        """``parts_of`` gives an epoch's files and values. ``fail`` ends the job, for a reason."""
+        """``parts_of`` gives an epoch's files and values, with names. ``fail`` ends the job."""
         self._channel, self._path, self._parts_of, self._fail = channel, path, parts_of, fail
         self._closed = threading.Event()
         os.mkfifo(f"{path}_0")
@@ -67,14 +67,13 @@ class Feeder:
         return None
 
     def _write_epoch(self, epoch: int, pipe: IO[bytes]) -> None:
-        for part in self._parts_of(epoch):
+        for name, part in self._parts_of(epoch):
             try:
                 self._write(part, pipe)
             except BrokenPipeError:
                 raise
             except (OSError, EOFError, zlib.error) as error:
                 # Before the pipe closes, or the script would take this for the end of the data.
-                name = part if isinstance(part, str) else "a value"
                 self._fail(f"the channel {self._channel.name} cannot stream {name}: {error}")
                 return
 

@@ -22,6 +22,7 @@ from trainlaunch.platforms.toolkit import KEYS, SWITCHES
 
 log = logging.getLogger("trainlaunch")
 
+_ABOUT_ARGUMENTS = ("arg_style", "arg_hyphens", "drop_args")
 # Each word of --channel-config, and the field of Input that it sets.
 _CHANNEL_WORDS = {
     **dict.fromkeys(("File", "FastFile", "Pipe"), "mode"),
@@ -54,6 +55,12 @@ def read_request(options: argparse.Namespace, script_arguments: Sequence[str]) -
     pairs, pasted = command_line.read(script_arguments, {**hyperparameters, **settings})
     if pasted and setting_key("args") in settings:
         raise LaunchError("Give the script's words after --, or with --set args, but not both.")
+    if pasted and any(setting_key(name) in settings for name in _ABOUT_ARGUMENTS):
+        log.warning(
+            "The words after -- are not all --key value pairs, so they reach the script as they "
+            "are, whatever %s say",
+            ", ".join(_ABOUT_ARGUMENTS),
+        )
     variables = dict(_pairs("--env", options.env, "NAME=VALUE, such as NCCL_DEBUG=INFO"))
     job = job.replace(
         hyperparameters={**hyperparameters, **settings, **pairs, **pasted},
@@ -132,7 +139,9 @@ def _channels(job: Job, options: argparse.Namespace) -> dict[str, Input]:
             channels[name] = _configured(channels[name], word.strip())
     # A limit for one channel wins over the limit for all.
     for name, limit in sorted(options.max_files, key=lambda pair: pair[0]):
-        for limited in [_known("--max-files", name, channels, "channel")] if name else channels:
+        # A part of a pretrained model is no sample.
+        everything = [channel for channel in channels if channel != "model"]
+        for limited in [_known("--max-files", name, channels, "channel")] if name else everything:
             channels[limited] = channels[limited].replace(max_files=limit)
     return channels
 

@@ -10,6 +10,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 from typing import Callable, Iterator, Sequence
 
 from trainlaunch.local import caveats, checkpoints, workspace
@@ -107,6 +108,8 @@ def _run(
                 options.stop_after, options.kill_host, options.stop_on, options.kill_host_on
             )
             hosts = _watch(layout, inputs, cluster, platform, summary)
+        if platform.fault:
+            Path(output, workspace.FAULT).write_text(platform.fault, "utf-8", "replace")
         if mode == "separate":
             summary.add_clashes(separate.collect(), "the checkpoint ")
         return summary.print(hosts, platform)

@@ -13,6 +13,8 @@ from trainlaunch.model.errors import LaunchError
 
 MARK = ".trainlaunch-local"
 LOGS, METRICS = "logs", "metrics.json"
+#: Why the job failed, if no host knows.
+FAULT = os.path.join(LOGS, "fault.txt")
 #: The folders of /opt/ml that SageMaker packs into an archive each. The output has them merged.
 MODEL, DATA = "model", os.path.join("output", "data")
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import shlex
 import warnings
 from dataclasses import dataclass, field
 from typing import Any, Callable
@@ -38,6 +39,14 @@ def _port(name: str, value: Any) -> int:
 def _text(name: str, value: Any) -> str:
     text = decode(value)
     return text if isinstance(text, str) else str(value)
+
+
+def _options(name: str, value: Any) -> str:
+    try:
+        shlex.split(text := _text(name, value))
+    except ValueError as error:
+        raise LaunchError(f"{name} cannot be split as a shell would: {error}.") from None
+    return text
 
 
 def _verbatim(name: str, value: Any) -> str:
@@ -117,9 +126,9 @@ class Settings(Record):
     distribution: str | None = _setting(None)
     framework: str | None = _setting(None, one_of("mxnet", "pytorch", "tensorflow"))
     tf_layout: str = _setting("master", one_of("master", "chief"))
-    torchrun_options: str = _setting("")
-    ray_options: str = _setting("")
-    ray_head_options: str = _setting("")
+    torchrun_options: str = _setting("", _options)
+    ray_options: str = _setting("", _options)
+    ray_head_options: str = _setting("", _options)
     requirements: str = _setting("requirements.txt")
     install_package: bool = _setting(True, to_switch)
     arg_style: str = _setting("pairs", one_of(*STYLES))

@@ -100,6 +100,8 @@ class ModelTrainer(Toolkit):
     def is_for_script(self, env: Environment, hyperparameter: str) -> bool:
         if _is_tuning(env):
             return super().is_for_script(env, hyperparameter)
+        if env.settings.distribution and hyperparameter == KEYS["processes_per_host"]:
+            return False
         return not hyperparameter.lower().startswith(SETTING_PREFIX)
 
     def script_arguments(self, env: Environment) -> list[str]:

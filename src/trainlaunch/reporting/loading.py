@@ -6,6 +6,7 @@ import glob
 import json
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Mapping, Sequence
 
 from trainlaunch.local import workspace
@@ -88,7 +89,10 @@ def _local_run(output: str, warnings: list[str]) -> _Origin:
         warnings.append(f"{path} holds no list of metrics ({error}).")
     logs = glob.glob(os.path.join(glob.escape(output), workspace.LOGS, "*.log"))
     logs.sort(key=lambda log: by_number(os.path.splitext(log)[0]))
-    return _Origin(output, definitions=definitions, logs=logs)
+    origin = _Origin(output, definitions=definitions, logs=logs)
+    if (fault := Path(output, workspace.FAULT)).is_file():
+        return origin.replace(status="Failed", failure_reason=fault.read_text("utf-8", "replace"))
+    return origin
 
 
 def _on_sagemaker(description: Mapping[str, Any]) -> _Origin:
@@ -110,8 +114,8 @@ def _why_none(origin: _Origin, findings: Findings) -> list[str]:
         return [*lines, "The job has not ended yet. SageMaker uploads its output at the end."]
     if not findings.problems:
         lines.append(
-            "A job leaves none if it ran without trainlaunch or with the setting report=false, "
-            "or if its hosts were killed or never started."
+            "Check that this is one job's own folder, or its output.tar.gz. A job leaves no report "
+            "without trainlaunch, with the setting report=false, or if its hosts were killed."
         )
     if origin.status:
         lines += [f"SageMaker's status is {origin.status}.", *lines_of(origin.failure_reason)]

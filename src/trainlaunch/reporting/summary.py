@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import textwrap
 from typing import Sequence
 
@@ -57,8 +58,11 @@ def _stacks(job: Job) -> list[str]:
     for group in last.groups[:_ITEMS_SHOWN]:
         # The main thread's frames come first, and are indented further than what follows them.
         frames = _indented(group.text.partition("\n  A")[0])
+        _, *workers = re.split(r"\n  (?=A worker process)", group.text)
         if len(frames) > _FRAMES_SHOWN:
             frames[2 : 3 - _FRAMES_SHOWN] = ["  ..."]
+        if workers:
+            frames += ["A worker process of it:", *_indented(workers[0].partition("\n")[2])[-3:]]
         lines += [f"  {group.who}", *(f"  {frame}" for frame in frames)]
     return [*lines, *_more(len(last.groups) - _ITEMS_SHOWN)]
 

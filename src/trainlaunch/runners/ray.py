@@ -115,11 +115,7 @@ def _authentication(env: Environment, token: str) -> dict[str, str]:
 
 
 def _user_options(setting: str, text: str) -> list[str]:
-    key = setting_key(setting)
-    try:
-        words = shlex.split(text)
-    except ValueError as error:
-        raise LaunchError(f"{key} cannot be split as a shell would: {error}.") from None
+    key, words = setting_key(setting), shlex.split(text)
     for word in words:
         if (option := word.partition("=")[0]) in _RESERVED:
             raise LaunchError(f"{key} holds {option}, which the launcher must set. Remove it.")

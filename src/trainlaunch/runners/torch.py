@@ -223,11 +223,7 @@ def _torchrun(env: Environment, facts: Facts) -> list[str]:
 
 def _user_options(text: str) -> tuple[list[str], dict[str, str]]:
     """The words, and the value of each long option by its name."""
-    try:
-        words = shlex.split(text)
-    except ValueError as error:
-        raise LaunchError(f"{_OPTIONS} cannot be split as a shell would: {error}.") from None
-    given = {}
+    words, given = shlex.split(text), {}
     for index, word in enumerate(words):
         if re.match(r"-m$|--(module|run.path)$", word):
             raise LaunchError(

@@ -14,7 +14,7 @@ from trainlaunch.platforms.config_files import BUNDLE_CHANNEL
 from trainlaunch.sdk import bundle
 from trainlaunch.sdk.job import Job, cannot_serve
 
-#: Marks the requests that still need the channel, and holds its address.
+#: Marks the requests that need the channel, and holds its address.
 _VARIABLE = "TRAINLAUNCH_BUNDLE"
 _OPERATIONS = ("CreateTrainingJob", "CreateHyperParameterTuningJob")
 
@@ -62,10 +62,11 @@ class EstimatorJob(Job):
         has_groups = estimator.instance_groups and self._sends_requests()
         if self._is_model_channel_free() and not has_groups:
             estimator.model_uri, estimator.model_channel_name = uri, BUNDLE_CHANNEL
-            return
-        if estimator.model_channel_name == BUNDLE_CHANNEL and not self._is_model_channel_free():
+        elif estimator.model_channel_name == BUNDLE_CHANNEL and not self._is_model_channel_free():
             # The user has set model_uri since an earlier call.
             estimator.model_channel_name = "model"
+        if not self._sends_requests():
+            return
         self._marker = {_VARIABLE: uri}
         events = estimator.sagemaker_session.sagemaker_client.meta.events
         for operation in _OPERATIONS:
@@ -112,8 +113,10 @@ def _add_channel(params: dict[str, Any], **_: object) -> None:
     jobs = [params, params.get("TrainingJobDefinition"), *params.get("TrainingJobDefinitions", ())]
     for job in filter(None, jobs):
         uri = job.get("Environment", {}).get(_VARIABLE)
-        channels = job.get("InputDataConfig", [])
-        if not uri or any(channel["ChannelName"] == BUNDLE_CHANNEL for channel in channels):
+        if not uri:
+            continue
+        channels = list(map(_reclaimed, job.get("InputDataConfig", [])))
+        if any(channel["ChannelName"] == BUNDLE_CHANNEL for channel in channels):
             continue
         source = {"S3DataType": "S3Prefix", "S3Uri": uri}
         if any(c["DataSource"].get("S3DataSource", {}).get("InstanceGroupNames") for c in channels):
@@ -125,3 +128,10 @@ def _add_channel(params: dict[str, Any], **_: object) -> None:
             "InputMode": "File",
         }
         job["InputDataConfig"] = [*channels, ours]
+
+
+def _reclaimed(channel: dict[str, Any]) -> dict[str, Any]:
+    """A ``model_uri`` that the user has set after ``attach`` comes under our channel's name."""
+    uri = channel["DataSource"].get("S3DataSource", {}).get("S3Uri", "")
+    is_model = channel["ChannelName"] == BUNDLE_CHANNEL and not uri.endswith(f"/{BUNDLE_CHANNEL}")
+    return {**channel, "ChannelName": "model"} if is_model else channel

@@ -11,6 +11,7 @@ from trainlaunch.model.errors import SETTING_PREFIX, LaunchError, setting_key, s
 from trainlaunch.model.settings import Settings
 from trainlaunch.platforms.config_files import BUNDLE_CHANNEL, USUAL_BASE_DIR
 from trainlaunch.platforms.settings import load_settings
+from trainlaunch.platforms.toolkit import KEYS
 
 _CHANNEL = f"{USUAL_BASE_DIR}/input/data/{BUNDLE_CHANNEL}"
 _HOOK, _SITE = f"{_CHANNEL}/hook.sh", f"{_CHANNEL}/bundle.zip/site"
@@ -50,6 +51,8 @@ def for_job(
 def _with_settings(own: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
     names = [field.name for field in dataclasses.fields(Settings)]
     for name in settings:
+        if name == "processes_per_host":
+            raise LaunchError(f"{name} is not a setting. Give the hyperparameter {KEYS[name]}.")
         if name not in names:
             raise LaunchError(f"{name} is not a setting. {suggest(name, names)}")
     replaced = set(map(setting_key, settings))

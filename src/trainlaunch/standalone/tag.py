@@ -6,13 +6,16 @@ The rank's output goes through a small process, and from there to where it went 
 import os
 import select
 import signal
+import stat
 import sys
 
+SHELLS = ("ash", "bash", "dash", "ksh", "sh", "zsh")
 _LONGEST_LINE = 1 << 20
 
 
-def start(rank: int, rank_variables: "tuple[str, ...]") -> None:
-    if _is_captured(rank_variables):
+def start(rank: int, rank_variables: "tuple[str, ...]", job: str) -> None:
+    """``job`` is the NAME=VALUE that every process of this job has in its environment."""
+    if _is_captured(rank_variables, job):
         return
     import fcntl
 
@@ -30,16 +33,25 @@ def start(rank: int, rank_variables: "tuple[str, ...]") -> None:
         os.close(descriptor)
 
 
-def _is_captured(rank_variables: "tuple[str, ...]") -> bool:
-    """As in ``$(python helper.py)``, in a shell that is itself the rank."""
+def _is_captured(rank_variables: "tuple[str, ...]", job: str) -> bool:
+    """As in ``$(python helper.py)``, ``> file`` or ``check_output``, where the output is data."""
     pid = os.getppid()
     try:
+        if stat.S_ISREG(os.fstat(1).st_mode):
+            return True
         while True:
             with open(f"/proc/{pid}/environ", errors="replace") as file:
-                names = {entry.partition("=")[0] for entry in file.read().split("\0")}
-            if names.isdisjoint(rank_variables):
+                entries = file.read().split("\0")
+            if job not in entries:
                 return False
-            if not os.path.samestat(os.stat(f"/proc/{pid}/fd/1"), os.fstat(1)):
+            program = os.path.basename(os.readlink(f"/proc/{pid}/exe"))
+            differs = not os.path.samestat(os.stat(f"/proc/{pid}/fd/1"), os.fstat(1))
+            # What a process exports after its start does not show in /proc.
+            has_rank = any(entry.partition("=")[0] in rank_variables for entry in entries)
+            if not (has_rank or program in SHELLS):
+                # This is the launcher. MPI's read their ranks' output only to pass it on.
+                return differs and program.startswith("python")
+            if differs:
                 return True
             with open(f"/proc/{pid}/stat", errors="replace") as file:
                 pid = int(file.read().rpartition(")")[2].split()[1])

@@ -79,7 +79,7 @@ def start() -> None:
         from . import tag
 
         os.environ[TAG_VARIABLE] = str(rank)
-        tag.start(rank, RANK_VARIABLES)
+        tag.start(rank, RANK_VARIABLES, f"{JOB_VARIABLE}={os.environ[JOB_VARIABLE]}")
 
 
 def _connect(*, is_fork: bool) -> None:

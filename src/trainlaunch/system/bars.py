@@ -27,7 +27,7 @@ class Bars:
         self._interval = interval
         self._bars: dict[tuple[bytes, int], _Bar] = {}
         self._partial = b""
-        self._follows_redraw = False
+        self._follows_redraw = self._has_nested = False
         self._lines: list[bytes] = []
         self._now = 0.0
 
@@ -82,7 +82,9 @@ class Bars:
             bar = self._bar(text)
             if _label(bar.latest) == _label(_clean(text)):
                 bar.latest = _clean(text)
-                self._show(bar)
+                # Before it draws a bar below this one, tqdm ends this one's line too.
+                if not self._has_nested or _percent(bar.latest) == 100:
+                    self._show(bar)
             else:
                 self._lines.append(text + b"\n")
 
@@ -93,8 +95,9 @@ class Bars:
     def _redraw(self, text: bytes) -> None:
         if state := _clean(text):
             bar = self._bar(text)
-            if _percent(state) < _percent(bar.latest):
-                # A new bar has taken its place.
+            self._has_nested = self._has_nested or _UP in text
+            if _percent(state) < _percent(bar.latest) and _UP not in text:
+                # A new bar has taken its place. Inner ones do that all the time.
                 self._show(bar)
             bar.latest = state
 

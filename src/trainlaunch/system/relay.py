@@ -119,13 +119,15 @@ class Relay:
         self._outlet = outlet
         self._observe = observe
         self._awaited = awaited
-        self._last_read = 0.0
+        self.last_read = self._last_written = 0.0
         self._writing = 0
         self._write_began = 0.0
         self._lock = threading.Lock()
         self._open = True
         self._unwritten = self._tail = b""
         self._kept = {_TRACEBACK: b"", _CRASH: b""}
+        #: When the last traceback began.
+        self.traceback_at = 0.0
         self._woken, self._wake = os.pipe()
         self.ended = threading.Event()
         self.thread = threading.Thread(target=self._copy, name="relay", daemon=True)
@@ -134,7 +136,7 @@ class Relay:
     @property
     def last_output(self) -> float:
         """A child that a blocked log holds back is not silent."""
-        return time.monotonic() if self._writing else self._last_read
+        return time.monotonic() if self._writing else max(self.last_read, self._last_written)
 
     @property
     def is_blocked(self) -> bool:
@@ -192,7 +194,7 @@ class Relay:
             self._write_began, self._writing = time.monotonic(), len(data)
             self._outlet.write(data, more)
             self._writing = 0
-            self._last_read = time.monotonic() if data else self._last_read
+            self._last_written = time.monotonic() if data else self._last_written
         for descriptor in (self._pipe, self._woken, self._wake):
             os.close(descriptor)
         self.ended.set()
@@ -204,7 +206,7 @@ class Relay:
         data = os.read(self._pipe, size)
         self._unwritten += data
         self._observe(data)
-        self._last_read = time.monotonic()
+        self.last_read = time.monotonic()
         if _CHUNK // 2 < size <= _CHUNK and sys.platform == "linux":
             # A flood: fewer, larger reads. Each user may enlarge only so many pipes.
             with contextlib.suppress(OSError):
@@ -226,5 +228,6 @@ class Relay:
             start = recent.rfind(phrase, fresh) if may_have_one else -1
             if start >= 0:
                 self._kept[phrase] = recent[start : start + _MEMORY]
+                self.traceback_at = self.last_read if phrase == _TRACEBACK else self.traceback_at
             elif kept:
                 self._kept[phrase] += data[: _MEMORY - len(kept)]

@@ -85,6 +85,12 @@ def own_model_under_tuning():
     _tuner(attach(estimator)).fit(_TRAIN, wait=False)
 
 
+def own_model_afterwards():
+    estimator = attach(_estimator())
+    estimator.model_uri = _MODEL
+    estimator.fit(_TRAIN, wait=False)
+
+
 def untouched():
     _estimator(environment=_OWN).fit(_TRAIN, wait=False)
 

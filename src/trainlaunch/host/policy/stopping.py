@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from functools import partial
-from signal import SIGKILL
+from signal import SIGCONT, SIGKILL, SIGSTOP
 from typing import Sequence
 
 from trainlaunch.cluster.messages import Saved
@@ -16,6 +16,7 @@ from trainlaunch.host.policy.tree import Choice, Process, Tree
 
 #: Once the savers have ended on every host, their wrappers get this long to notice.
 WIND_DOWN_SECONDS = 10
+_FORWARD_SECONDS = 0.5
 
 
 class Stopping:
@@ -95,14 +96,28 @@ class Stopping:
                 # A pool gives the script, too, a handler that only exits.
                 if has_pool and choice.signalled and not tree.choose_own_handlers().has_savers:
                     choice = dataclasses.replace(choice, only_launcher_handles=True)
-            earlier = self._choices.get(child, Choice()).signalled
+            earlier = self._choices.get(child, Choice())
+            if earlier.has_savers and child.pid:
+                # It has been spared once, and would go on starting one run after another.
+                choice = dataclasses.replace(choice, signalled=choice.signalled | {child.pid})
             self._choices[child] = choice
             self._savers += len(choice.awaited) if choice.has_savers else 0
-            self._agenda.do(Signal(choice.signalled - earlier, self._signal))
+            self._send(choice.signalled - earlier.signalled, choice.forwarded)
             self._agenda.ask(
                 AwaitExit(choice.awaited), partial(self._ended, child, choice, is_first)
             )
         self._report_saved()
+
+    def _send(self, pids: frozenset[int], forwarded: frozenset[int]) -> None:
+        """Signals do not queue. So a process that is paused gets ours and its parent's as one."""
+        if paused := pids & forwarded:
+            self._agenda.do(Signal(paused, SIGSTOP))
+            self._agenda.after(_FORWARD_SECONDS, paused, partial(self._resume, paused))
+        self._agenda.do(Signal(pids - paused, self._signal))
+
+    def _resume(self, pids: frozenset[int]) -> None:
+        for number in (self._signal, SIGCONT):
+            self._agenda.do(Signal(pids, number))
 
     def _ended(self, child: Child, choice: Choice, is_first: bool, _: None) -> None:
         if child not in self._awaited or self._choices.get(child) is not choice:

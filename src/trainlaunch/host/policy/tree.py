@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from typing import Iterable, Iterator, Sequence
 
 from trainlaunch.diagnosis.tracebacks import is_users
+from trainlaunch.standalone.tag import SHELLS
 
 #: The handler of a process that is no Python, or that has set it in C.
 NATIVE = "<native>"
-SHELLS = ("ash", "bash", "dash", "ksh", "sh", "zsh")
 _DAEMONS = ("hydra_pmi_proxy", "orted", "prted", "ssh", "sshd", "sshd-session")
 
 
@@ -63,6 +63,8 @@ class Choice:
     has_savers: bool = False
     #: Only a launcher or a pool handles the signal, and it will report the stop as an error.
     only_launcher_handles: bool = False
+    #: Savers to which a signalled process above them may pass the signal on.
+    forwarded: frozenset[int] = frozenset()
 
 
 class Tree:
@@ -83,11 +85,18 @@ class Tree:
         wrappers = {above for saver in savers for above in self._ancestors(saver)}
         shells = [] if ranks_elsewhere else [p for p in wrappers if self._may_hear(p, savers)]
         filters = [p for p in self._processes.values() if self._is_filter(p, savers)]
+        signalled = {*savers, *shells}
+        forwarded = [
+            saver
+            for saver in savers
+            if any(_may_forward(p, saver) for p in signalled.intersection(self._ancestors(saver)))
+        ]
         return Choice(
-            _pids([*savers, *shells]),
+            _pids(signalled),
             _pids(savers),
             _pids([*wrappers, *filters]),
             has_savers=True,
+            forwarded=_pids(() if ranks_elsewhere else forwarded),
         )
 
     def choose_everyone(self, *, spare_workers: bool) -> Choice:
@@ -153,7 +162,7 @@ class Tree:
                 # The other hosts' ranks get the stop directly, so this host's must too.
                 found += [process, *(saver for saver in below if saver.rank is not None)]
             else:
-                found += [process, *(saver for saver in below if _is_twin_rank(process, saver))]
+                found += [process, *(saver for saver in below if _is_saving_rank(process, saver))]
         return found
 
     def _saves(self, process: Process, below: Sequence[Process], ranks_elsewhere: bool) -> bool:
@@ -161,7 +170,11 @@ class Tree:
             return True
         # PyTorch gives a data loader's workers a handler of its own, in C.
         is_loader = process.is_worker and process.handler == NATIVE
-        if not process.handler or process.is_shell or is_loader or self._launches_ranks(process):
+        if not process.handler or is_loader:
+            return False
+        if process.is_shell:
+            return not (below or ranks_elsewhere) and self._trap_runs_at_once(process)
+        if self._launches_ranks(process):
             return False
         if ranks_elsewhere and (process.rank is None or process.name in _DAEMONS):
             return False
@@ -169,17 +182,21 @@ class Tree:
         only_waits = not process.is_python or process.waits_for_child
         return not (only_waits and any(saver.is_python for saver in below))
 
+    def _trap_runs_at_once(self, shell: Process) -> bool:
+        """A trap waits for the command in the foreground. It may tell the trainer in any way."""
+        inside = list(self._descendants(shell.pid))
+        at_work = [p for p in inside if not (p.is_shell or p.name == "sleep")]
+        at_work = [p for p in at_work if not self._is_filter(p, [shell, *inside])]
+        return bool(at_work) and all(process.in_background for process in at_work)
+
     def _launches_ranks(self, process: Process) -> bool:
         own = ("", process.rank_variables)
         return any(below.rank_variables not in own for below in self._descendants(process.pid))
 
     def _may_hear(self, process: Process, savers: Sequence[Process]) -> bool:
         """An outer shell hears at once, so that it does not go on to its next command."""
-        if not all(above.is_shell for above in (process, *self._ancestors(process))):
-            return False
-        # Its trap would pass the signal on to a job in the background, which would get it twice.
-        forwards = process.handler and any(saver.in_background for saver in savers)
-        return not (forwards or self._is_filter(process, savers))
+        is_outer = all(above.is_shell for above in (process, *self._ancestors(process)))
+        return is_outer and not self._is_filter(process, savers)
 
     def _is_filter(self, process: Process, writers: Sequence[Process]) -> bool:
         """As in ``python train.py | tee log``. If it died first, the next print would fail."""
@@ -203,9 +220,17 @@ class Tree:
             yield from self._descendants(process.pid)
 
 
-def _is_twin_rank(parent: Process, saver: Process) -> bool:
-    """A handler that a script sets on import is in ``mp.spawn``'s ranks and in their parent."""
-    return parent.rank is None and saver.rank is not None and saver.handler == parent.handler
+def _is_saving_rank(parent: Process, saver: Process) -> bool:
+    """``mp.spawn``'s parent may have a handler, and tell its ranks nothing."""
+    is_meant = saver.has_users_handler or saver.handler == parent.handler
+    return parent.rank is None and saver.rank is not None and is_meant
+
+
+def _may_forward(above: Process, saver: Process) -> bool:
+    if above.is_shell:
+        return bool(above.handler) and saver.in_background
+    # A handler that a script sets on import is in the ranks and in their parent.
+    return above.handler != saver.handler
 
 
 def _pids(processes: Iterable[Process]) -> frozenset[int]:

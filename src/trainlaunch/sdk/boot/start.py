@@ -43,6 +43,7 @@ def _what_is_lacking() -> str:
 
 def _restore_variables() -> None:
     """Takes out what ``attach`` has added to bring us here."""
+    os.environ.pop("TRAINLAUNCH_BUNDLE", None)
     site = os.path.join(_BUNDLE, "site")
     paths = [path for path in os.environ.pop("PYTHONPATH", site).split(":") if path != site]
     if paths:
