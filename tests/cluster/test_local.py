@@ -1,12 +1,12 @@
 """`train local`, in namespaces and on loopback."""
 
-import contextlib
 import json
 import os
 import re
 import signal
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
@@ -270,12 +270,9 @@ def test_only_a_second_ctrl_c_kills_even_during_a_rehearsed_stop(tmp_path, user)
     run = LocalRun(tmp_path, "code/t.py", "--stop-on", "^ready", user=user).wait_for("saving")
     run.process.send_signal(signal.SIGINT)
     run.wait_for("Ctrl-C again kills it")
-    # Those that follow the first at once are taken for its echo.
-    for _ in range(PATIENCE * 10):
-        run.process.send_signal(signal.SIGINT)
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            if run.process.wait(0.1):
-                break
+    # One that follows within half a second is taken for the first one's echo.
+    time.sleep(0.6)
+    run.process.send_signal(signal.SIGINT)
     assert run.wait().status == 137
     assert "The job failed: algo-1 was killed (a second Ctrl-C)" in run.text
     assert "unshare" not in run.text

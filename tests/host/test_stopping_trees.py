@@ -1,10 +1,13 @@
 """A stop reaches whoever saves, once, however the script is wrapped. PyTorch has its own tests."""
 
 import signal
+import subprocess
 
+import psutil
 import pytest
 
 from harness import write_files
+from trainlaunch.system.processes import parents_first
 
 # Its loader is like PyTorch's: a daemonic fork with a handler that is set in C.
 TRAINER = """
@@ -176,3 +179,10 @@ def test_a_stop_before_train_has_imported_anything_is_not_lost(cluster, tmp_path
     job.start(pid_1=True, variables={"PYTHONPATH": str(tmp_path / "site")})
     assert job.fails() == "algo-1: stopped by SIGTERM before the script had started"
     assert (job.wait(), "ran" in job.logs.split()) == ({"algo-1": 143}, False)
+
+
+def test_a_parent_is_signalled_before_its_child():
+    with subprocess.Popen(["sh", "-c", "echo ready; read line"], stdin=-1, stdout=-1) as child:
+        ours, theirs = psutil.Process(), psutil.Process(child.pid)
+        assert parents_first([theirs, ours]) == [ours, theirs]
+    assert parents_first([theirs]) == [theirs]

@@ -138,6 +138,7 @@ def _cause(evidence: Evidence, lines: list[str], mask: Mask) -> _Cause:
         return _Cause(f"{ending}: {dead}", details=_lines(mask(evidence.stdout)))
     printed_at = evidence.now - evidence.seconds_since_traceback
     forked = tracebacks.of_a_process(mask(evidence.last_traceback), printed_at)
+    forked = forked or tracebacks.of_a_process_just_before(mask(evidence.stderr), printed_at)
     raised = sorted([*evidence.raised, *forked], key=lambda one: one.time)
     reported = culprit.find_culprit(raised, exit_code(evidence.status), evidence.now)
     killed = reported and culprit.killed_rank(reported)

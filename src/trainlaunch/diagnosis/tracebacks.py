@@ -96,6 +96,12 @@ def of_a_process(printed: str, time: float = 0) -> list[Raised]:
     return [Raised(1, [error], is_root=False, time=time)]
 
 
+def of_a_process_just_before(output: str, time: float) -> list[Raised]:
+    """The same, where the parent's own traceback is the very next thing in the output."""
+    before = output.rpartition(HEADER)[0].rstrip()
+    return [raised for raised in of_a_process(before, time) if before.endswith(raised.text)]
+
+
 def _parse_block(block: str) -> Error:
     lines = block.splitlines()
     margin = len(block) - len(block.lstrip(" ")) - 2

@@ -191,7 +191,7 @@ class Executor:
 
     def _signal(self, action: do.Signal) -> None:
         self._is_stopping = True
-        processes.send_signal(self._known(action.pids), action.signal)
+        processes.send_signal(processes.parents_first(self._known(action.pids)), action.signal)
 
     def _tasks(self) -> dict[int, str]:
         children = self._current

@@ -80,8 +80,8 @@ class Bars:
                 self._lines.append(text[end:] + b"\n")
         elif _clean(text):
             bar = self._bar(text)
-            if _label(bar.latest) == _label(_clean(text)):
-                bar.latest = _clean(text)
+            if _TQDM.search(text) or _label(bar.latest) == _label(_clean(text)):
+                self._redraw(text)
                 # Before it draws a bar below this one, tqdm ends this one's line too.
                 if not self._has_nested or _percent(bar.latest) == 100:
                     self._show(bar)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
+import sys
 import time
 from functools import partial
 from typing import Callable, Iterable, Mapping
@@ -44,6 +45,15 @@ def send_signal(processes: Iterable[psutil.Process], number: int) -> None:
     for process in processes:
         with contextlib.suppress(psutil.Error):
             process.send_signal(number)
+
+
+def parents_first(processes: Iterable[psutil.Process]) -> list[psutil.Process]:
+    """A shell that saw its child die before it got the signal itself would go on."""
+    depths = dict.fromkeys(processes, sys.maxsize)
+    for process in depths:
+        with contextlib.suppress(psutil.Error):
+            depths[process] = len(process.parents())
+    return sorted(depths, key=depths.__getitem__)
 
 
 def wait_until_gone(processes: list[psutil.Process], seconds: float = float("inf")) -> None:
