@@ -60,7 +60,7 @@ def main(directory: str, status: str, *arguments: str) -> None:
     else:
         summary = f"MPI's daemon, started by SSH on port {port}, ended with status {status}"
     # Report in either case: MPICH would wait for the missing host for ever.
-    tell(os.environ[JOB_VARIABLE], LoginFailed(host, summary, is_certain=bool(cause)))
+    tell(os.environ[JOB_VARIABLE], LoginFailed(host, summary, is_explained=bool(cause)))
 
 
 if __name__ == "__main__":

@@ -103,10 +103,10 @@ class PythonState(Message):
 
 
 class LoginFailed(Message):
-    def __init__(self, host: str, summary: str, is_certain: bool) -> None:
+    def __init__(self, host: str, summary: str, is_explained: bool) -> None:
         self.host = host
         self.summary = summary
-        self.is_certain = is_certain
+        self.is_explained = is_explained
 
 
 class ModuleReturned(Message):

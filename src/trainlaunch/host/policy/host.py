@@ -24,7 +24,7 @@ from trainlaunch.host.policy.silence import Silence
 from trainlaunch.host.policy.starting import Starting
 from trainlaunch.host.policy.stopping import Stopping
 from trainlaunch.model import events, serial
-from trainlaunch.model.outcome import CERTAIN, ENGINE, Failure, Outcome
+from trainlaunch.model.outcome import CIRCUMSTANCE, ENGINE, Failure, Outcome
 from trainlaunch.standalone import control
 
 _REMINDER_SECONDS = 30
@@ -226,7 +226,8 @@ class HostPolicy:
             elif self._engine and self.phase is Phase.RUNNING and not self.stop_signal:
                 self._engine.start_rank(event.connection, message)
         elif isinstance(message, control.LoginFailed):
-            doubt = CERTAIN if message.is_certain else ENGINE
+            # A host that has just died refuses logins too, and the link will say so.
+            doubt = CIRCUMSTANCE if message.is_explained else ENGINE
             self._errored(on.Errored(Failure(message.host, message.summary, doubt=doubt)))
         elif isinstance(message, control.ModuleReturned):
             self._module_returned(event.connection, message)
