@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hmac
 import json
 from typing import Any, Dict, Iterator
 
@@ -31,13 +30,13 @@ class Codec:
         """Sign every later line. The keys are this connection's own, one for each direction."""
         if secret:
             raw = secret.encode(errors="surrogateescape")
-            down, up = (_sign(raw, f"{way} {transcript}".encode()) for way in ("down", "up"))
+            down, up = (sign(raw, f"{way} {transcript}".encode()) for way in ("down", "up"))
             self._keys = (down, up) if leader else (up, down)
 
     def encode(self, frame: Frame, *, signed: bool = True) -> bytes:
         line = json.dumps({"v": VERSION, **frame}, separators=(",", ":")).encode()
         if self._keys and signed:
-            line = _sign(self._keys[0], b"%d %s" % (self._sent, line)) + b" " + line
+            line = sign(self._keys[0], b"%d %s" % (self._sent, line)) + b" " + line
             self._sent += 1
         return line + b"\n"
 
@@ -55,8 +54,7 @@ class Codec:
         unsigned = self._keys is not None and not self._received and line.startswith(b"{")
         if self._keys and not unsigned:
             signature, _, line = line.partition(b" ")
-            expected = _sign(self._keys[1], b"%d %s" % (self._received, line))
-            if not hmac.compare_digest(signature, expected):
+            if not _is_signed(self._keys[1], b"%d %s" % (self._received, line), signature):
                 raise WireError(WRONG_SECRET)
             self._received += 1
         try:
@@ -73,8 +71,16 @@ class Codec:
 WRONG_SECRET = "the secrets differ; set the same secret on every host"
 
 
-def _sign(key: bytes, data: bytes) -> bytes:
+def sign(key: bytes, data: bytes) -> bytes:
+    import hmac  # It loads OpenSSL, 4 MB that a job with no secret does not need.
+
     return hmac.new(key, data, "sha256").hexdigest().encode()
+
+
+def _is_signed(key: bytes, data: bytes, signature: bytes) -> bool:
+    import hmac
+
+    return hmac.compare_digest(signature, sign(key, data))
 
 
 def field(frame: object, name: str, kind: type) -> Any:

@@ -15,6 +15,7 @@ from typing import Callable, Mapping
 from trainlaunch.model.settings import Settings
 from trainlaunch.standalone import MATCHER
 from trainlaunch.system.lines import RANK_TAG
+from trainlaunch.system.relay import enlarge_for_flood
 
 log = logging.getLogger("trainlaunch")
 
@@ -109,6 +110,7 @@ class Rules:
     def _examine(self, chunk: _Chunk) -> None:
         requests, answers = self._process.stdin, self._process.stdout
         assert requests and answers
+        enlarge_for_flood(requests.fileno(), len(chunk.data))
         requests.writelines([b"%d %d\n" % (chunk.source, len(chunk.data)), chunk.data])
         requests.flush()
         is_progress, line, was_too_slow = json.loads(answers.readline())

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import hmac
 import os
 import shlex
 
 from trainlaunch.cluster.joining import job_secret
+from trainlaunch.cluster.wire import sign
 from trainlaunch.model.entry_point import EntryPoint
 from trainlaunch.model.environment import Environment
 from trainlaunch.model.errors import LaunchError, pip_line, setting_key
@@ -102,7 +102,7 @@ def _token(env: Environment) -> str:
     if len(env.distribution_hosts) == 1:
         return os.urandom(32).hex()
     secret = job_secret(env)
-    return hmac.new(os.fsencode(secret), b"ray", "sha256").hexdigest() if secret else ""
+    return sign(os.fsencode(secret), b"ray").decode() if secret else ""
 
 
 def _authentication(env: Environment, token: str) -> dict[str, str]:

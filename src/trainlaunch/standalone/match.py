@@ -9,12 +9,15 @@ line of JSON: whether there was progress, the first line that fails, and whether
 
 from __future__ import annotations
 
+import io
 import json
 import re
 import signal
 import sys
 
 _LONGEST_LINE = 1 << 20
+# The lines of so many bytes fit the processor's cache.
+_BLOCK = 1 << 15
 _SECONDS_FOR_A_CHUNK = 1
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _TAG = re.compile(r"\[rank \d+\] ")
@@ -30,11 +33,16 @@ def _first_match(pattern: re.Pattern[str] | None, lines: list[str], texts: list[
 
 
 def _examine(data: bytes, patterns: list[re.Pattern[str] | None]) -> list[str | None]:
-    text = data.decode(errors="replace")
-    lines = texts = (_COLOUR.sub("", text) if "\x1b" in text else text).splitlines()
-    if "[rank " in text:
-        texts = [line[tag.end() :] if (tag := _TAG.match(line)) else line for line in lines]
-    return [_first_match(pattern, lines, texts) for pattern in patterns]
+    found: list[str | None] = [None] * len(patterns)
+    stream = io.BytesIO(data)
+    while text := (stream.read(_BLOCK) + stream.readline()).decode(errors="replace"):
+        lines = texts = (_COLOUR.sub("", text) if "\x1b" in text else text).splitlines()
+        if "[rank " in text:
+            texts = [line[tag.end() :] if (tag := _TAG.match(line)) else line for line in lines]
+        for index, pattern in enumerate(patterns):
+            if found[index] is None:
+                found[index] = _first_match(pattern, lines, texts)
+    return found
 
 
 def _time_is_up(*_: object) -> None:

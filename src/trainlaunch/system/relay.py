@@ -26,7 +26,17 @@ _LARGEST_BACKLOG = 16 << 20
 _MEMORY = 1 << 15
 # Enough for a phrase that is split between two reads.
 _OVERLAP = 1024
-_F_SETPIPE_SZ, _FLOOD_PIPE = 1031, 1 << 18
+_F_SETPIPE_SZ, _F_GETPIPE_SZ = 1031, 1032
+# A user's pipes may hold only 64 MB in all, and there can be many children.
+_CHILD_PIPE, _OWN_PIPE = 1 << 18, 1 << 20
+
+
+def enlarge_for_flood(pipe: int, size: int, capacity: int = _OWN_PIPE) -> None:
+    """Makes for fewer and larger reads, once ``size`` bytes come at a time."""
+    if size > _CHUNK // 2 and sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            if fcntl.fcntl(pipe, _F_GETPIPE_SZ) < capacity:
+                fcntl.fcntl(pipe, _F_SETPIPE_SZ, capacity)
 
 
 class Sink:
@@ -39,6 +49,7 @@ class Sink:
 
     def write(self, data: bytes) -> None:
         """Blocks while the reader is slow. A stream that is gone is no reason to end a job."""
+        enlarge_for_flood(self._descriptor, len(data))
         rest = memoryview(data)
         with self._lock, contextlib.suppress(OSError):
             while rest:
@@ -195,6 +206,8 @@ class Relay:
             self._outlet.write(data, more)
             self._writing = 0
             self._last_written = time.monotonic() if data else self._last_written
+            # With two large buffers in turn, malloc keeps giving its pages back to the system.
+            del data
         for descriptor in (self._pipe, self._woken, self._wake):
             os.close(descriptor)
         self.ended.set()
@@ -207,21 +220,26 @@ class Relay:
         self._unwritten += data
         self._observe(data)
         self.last_read = time.monotonic()
-        if _CHUNK // 2 < size <= _CHUNK and sys.platform == "linux":
-            # A flood: fewer, larger reads. Each user may enlarge only so many pipes.
-            with contextlib.suppress(OSError):
-                fcntl.fcntl(self._pipe, _F_SETPIPE_SZ, _FLOOD_PIPE)
-        recent = (self._tail[-_OVERLAP:] if size > _MEMORY else self._tail) + data
-        self._keep_traceback(recent, data)
+        enlarge_for_flood(self._pipe, size, _CHILD_PIPE)
+        if size > _MEMORY:
+            # Copying all of a flood would double the cost of relaying it.
+            self._remember(self._tail[-_OVERLAP:] + data[:_OVERLAP], _OVERLAP)
+            self._remember(data, size - _OVERLAP)
+        else:
+            self._remember(self._tail + data, size)
+        return True
+
+    def _remember(self, recent: bytes, added: int) -> None:
+        """The last ``added`` bytes are new."""
+        self._keep_traceback(recent, len(recent) - added)
         if self._awaited and self._awaited[0] in recent:
             announce, self._awaited = self._awaited[1], None
             announce()
         self._tail = recent[-_MEMORY:]
-        return True
 
-    def _keep_traceback(self, recent: bytes, data: bytes) -> None:
+    def _keep_traceback(self, recent: bytes, new: int) -> None:
         """A launcher prints a traceback of its own after a rank's crash, so both are kept."""
-        fresh = max(0, len(recent) - len(data) - _OVERLAP // 8)
+        fresh = max(0, new - _OVERLAP // 8)
         # Looking for one byte is many times faster than for a phrase.
         may_have_one = recent.find(b"(", fresh) >= 0
         for phrase, kept in self._kept.items():
@@ -230,4 +248,4 @@ class Relay:
                 self._kept[phrase] = recent[start : start + _MEMORY]
                 self.traceback_at = self.last_read if phrase == _TRACEBACK else self.traceback_at
             elif kept:
-                self._kept[phrase] += data[: _MEMORY - len(kept)]
+                self._kept[phrase] += recent[new : new + _MEMORY - len(kept)]
