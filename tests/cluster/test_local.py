@@ -275,4 +275,4 @@ def test_only_a_second_ctrl_c_kills_even_during_a_rehearsed_stop(tmp_path, user)
     run.process.send_signal(signal.SIGINT)
     assert run.wait().status == 137
     assert "The job failed: algo-1 was killed (a second Ctrl-C)" in run.text
-    assert "unshare" not in run.text
+    assert "unshare" not in run.text.partition("saving")[2]

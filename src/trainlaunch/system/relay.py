@@ -49,7 +49,9 @@ class Sink:
 
     def write(self, data: bytes) -> None:
         """Blocks while the reader is slow. A stream that is gone is no reason to end a job."""
-        enlarge_for_flood(self._descriptor, len(data))
+        # The log's pipe is not ours, so one burst is no reason to change it.
+        if self.written > _LARGEST_BACKLOG:
+            enlarge_for_flood(self._descriptor, len(data))
         rest = memoryview(data)
         with self._lock, contextlib.suppress(OSError):
             while rest:
