@@ -173,7 +173,8 @@ def test_the_images_entry_point_gets_the_status_whenever_a_stop_comes(service, j
         sleep 0.002; exit 3
     """
     write_files(job.path("algo-1"), {"bin/train": storm})
-    loop = "for n in $(seq 50); do unshare --pid --fork bash -c 'train; echo status $?'; done"
+    entry = "train; status=$?; kill 1; echo status $status"
+    loop = f"for n in $(seq 50); do unshare --pid --fork bash -c '{entry}'; done"
     job.start(argv=["sh", "-c", loop])
     job.wait()
     assert re.findall(r"(?m)^status (.*)", job.outputs["algo-1"].text) == ["3"] * 50

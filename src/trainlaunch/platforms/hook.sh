@@ -49,7 +49,9 @@ trainlaunch_hook() {
             while kill -0 "$waiter" 2>/dev/null; do wait "$waiter" || true; done
             trap - TERM INT QUIT
             eval "$traps"
-            read -r -t 1 status <&"$pipe" || status=1
+            # The status, if the subshell was killed. After a `read -t`, a SIGTERM would end PID 1.
+            echo 1 >&"$pipe"
+            read -r status <&"$pipe"
             exec {pipe}>&-
             return "$status"
         }
