@@ -134,8 +134,8 @@ def test_progress_bars_never_fill_a_reason(solo):
             {
                 "t.py": "import argparse; p = argparse.ArgumentParser(); p.add_argument('--ids'); p.parse_args()"
             },
-            {"ids": "-1,-2"},
-            "argparse takes the value -1,-2 for an option. Set sagemaker_launcher_arg_style to equals",
+            {"ids": "-x,-y"},
+            "argparse takes the value -x,-y for an option. Set sagemaker_launcher_arg_style to equals",
         ),
         (
             {"t.py": "import os; os.environ['SM_CHANNEL_TRAIN']"},
@@ -219,7 +219,7 @@ def test_a_python_of_another_environment_is_watched_too(solo, tmp_path):
     venv.create(tmp_path / "other", symlinks=True)
     (packages,) = tmp_path.glob("other/lib/*/site-packages")
     write_files(packages, {"sitecustomize.py": "print('its own customisation')"})
-    script = "import sys; sys.excepthook = lambda *_: None; print([p for p in sys.path if 'trainlaunch/' in p]); 1/0"
+    script = "import sys; sys.excepthook = lambda *_: None; print([p for p in sys.path if 'standalone' in p]); 1/0"
     job = solo({"run.sh": f"{tmp_path}/other/bin/python t.py", "t.py": script})
     assert lines(job)[0].startswith("algo-1: ZeroDivisionError")
     assert job.out.text == "its own customisation\n[]\n"

@@ -66,7 +66,7 @@ def _negative_value(match: re.Match[str], situation: Situation) -> str | None:
 
 HINTS = (
     Hint(
-        r"^installing .*No module named",
+        r"^installing .*(No module named|BackendUnavailable: Cannot import)",
         "A build does not see the image's packages. If the image has that module, set the variable "
         "PIP_NO_BUILD_ISOLATION to 0, which turns this isolation off.",
     ),
@@ -76,7 +76,9 @@ HINTS = (
         "PIP_NO_BUILD_ISOLATION to 0, which turns this isolation off.",
     ),
     Hint(
-        r"Exactly one \.egg-info should have been produced, but found 0|No \.egg-info directory",
+        r"Exactly one \.egg-info should have been produced, but found 0|No \.egg-info directory"
+        # An older setuptools says this of none too.
+        r"|AssertionError: Multiple \.egg-info directories found",
         "A setup.py must call setup(). If yours is empty, delete it: requirements.txt is installed "
         "without it.",
     ),
