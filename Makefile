@@ -37,8 +37,10 @@ check: check-setup
 test: test-setup
 	$(TOX) -e lint,demo,original,core
 
+# One pip uses one core, so the environments are installed side by side first.
 test-others: test-setup
 	@scripts/install-packages $(IMAGE_PACKAGES) $(BROWSER_PACKAGES) cmake g++ libopenmpi-dev
+	$(TOX) run-parallel --parallel 3 --parallel-no-spinner --notest --skip-pkg-install -e $(OTHERS)
 	$(TOX) -e original,$(OTHERS)
 
 test-all: test test-others

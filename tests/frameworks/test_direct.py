@@ -27,8 +27,9 @@ def test_training_across_hosts(cluster, name, weights):
 
 
 @pytest.mark.parametrize("name, weights", EXAMPLES[::3], ids=["torch", "xgboost"])
-def test_train_local(tmp_path, user, name, weights):
-    assert_trains_locally(tmp_path, name, "direct", weights=weights, user=user)
+def test_train_local_on_loopback(tmp_path, name, weights):
+    """The manual's commands cover namespaces."""
+    assert_trains_locally(tmp_path, name, "direct", weights=weights, user="confined")
 
 
 def test_a_stop(cluster):

@@ -29,7 +29,9 @@ def descend_on_all_rows(checkpoint, steps):
 def test_the_manuals_job_saves_on_a_stop_and_resumes_with_its_bars_thinned(tmp_path):
     from safetensors.torch import load_file
 
-    run = rehearse("huggingface", tmp_path, "--stop-on", "'loss'", "--", "--max_steps", 10**6)
+    # Trainer keeps the checkpoint's logging_steps when it resumes.
+    endless = "--max_steps", 10**6, "--logging_steps", 1
+    run = rehearse("huggingface", tmp_path, "--stop-on", "'loss'", "--", *endless)
     (checkpoint,) = run.output.glob("checkpoints/checkpoint-*")
     assert not list(run.output.glob("model/*"))
     saved, expected = int(checkpoint.name.split("-")[1]), descend_on_all_rows(checkpoint, 12)

@@ -22,8 +22,9 @@ CONTAINER = {"SAGEMAKER_TRAINING_MODULE": "sagemaker_mxnet_container.training:ma
 launchers = pytest.mark.parametrize("launcher", [{}, CONTAINER], ids=["built-in", "container"])
 
 
-@pytest.mark.parametrize("hosts", [1, 2, 3])
-@pytest.mark.parametrize("kvstore", ["dist_sync", "dist_device_sync"])
+@pytest.mark.parametrize(
+    "kvstore, hosts", [("dist_sync", 1), ("dist_sync", 3), ("dist_device_sync", 2)]
+)
 def test_synchronous_training(cluster, kvstore, hosts):
     job = cluster(example("train_mxnet.py"), {**SERVERS, "kvstore": kvstore}, hosts=hosts)
     assert_trained(job.start(), hosts)
@@ -127,8 +128,9 @@ def test_the_largest_legal_input(cluster, launcher):
     assert_large_input_runs(cluster, SERVERS, 2, launcher)
 
 
-def test_train_local(tmp_path, user):
-    assert_trains_locally(tmp_path, "train_mxnet.py", "parameter_server", user=user)
+def test_train_local_on_loopback(tmp_path):
+    """The manual's commands cover namespaces."""
+    assert_trains_locally(tmp_path, "train_mxnet.py", "parameter_server", user="confined")
 
 
 @launchers

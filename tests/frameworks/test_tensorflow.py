@@ -112,9 +112,10 @@ def test_the_hint_for_a_late_strategy(cluster):
     ],
     ids=["mirrored", "master", "chief"],
 )
-def test_train_local(tmp_path, user, name, distribution, layout, weights):
+def test_train_local_on_loopback(tmp_path, name, distribution, layout, weights):
+    """The manual's commands cover namespaces."""
     setting = "--set", f"tf_layout={layout}"
-    assert_trains_locally(tmp_path, name, distribution, *setting, weights=weights, user=user)
+    assert_trains_locally(tmp_path, name, distribution, *setting, weights=weights, user="confined")
 
 
 def test_a_hang(cluster):

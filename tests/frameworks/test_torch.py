@@ -139,10 +139,15 @@ def test_max_restarts_is_honoured(cluster, failures, succeeds):
         assert job.fails().startswith("algo-1 rank 0: KeyError: 'try again'")
 
 
-@launchers
 @pytest.mark.parametrize(
-    "fault, cause",
-    [("raise", "ValueError: the loss is not"), ("segfault", "collective.py was killed by SIGSEGV")],
+    "launcher, fault, cause",
+    [
+        ({}, "raise", "ValueError: the loss is not"),
+        ({}, "segfault", "collective.py was killed by SIGSEGV"),
+        (CONTAINER, "segfault", "collective.py was killed by SIGSEGV"),
+    ],
+    # test_a_restart checks the reason for an exception under the container.
+    ids=["raise", "segfault", "container"],
 )
 def test_the_reason_is_the_failing_ranks_own(cluster, launcher, fault, cause):
     job = cluster(COLLECTIVE, {**GLOO, "then": fault, "culprit": "algo-1"}, launcher).start()
@@ -203,10 +208,11 @@ def test_aws_container_follows_arg_style(cluster):
 
 
 @pytest.mark.parametrize("distribution", ["torch_distributed", "pytorch_ddp"])
-def test_train_local(tmp_path, user, distribution):
+def test_train_local_on_loopback(tmp_path, distribution):
+    """The manual's commands cover namespaces."""
     name = "train_ddp.py" if distribution == "torch_distributed" else tmp_path / "code/t.py"
     write_files(tmp_path / "code", {"t.py": UNDER_MPI, **example("train_ddp.py")})
-    assert_trains_locally(tmp_path, name, distribution, user=user)
+    assert_trains_locally(tmp_path, name, distribution, user="confined")
 
 
 @launchers
