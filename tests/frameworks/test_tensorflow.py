@@ -30,11 +30,17 @@ modes = pytest.mark.parametrize(
         ({**MIRRORED, "engine": "mirrored"}, {}, ["algo-2", "algo-1"]),
         ({**MIRRORED, "engine": "mirrored"}, CONTAINER, ["algo-2", "algo-1"]),
         ({**MASTER, "engine": "servers"}, {}, ["algo-2", "algo-1"]),
-        ({**MASTER, "engine": "servers"}, CONTAINER, ["algo-2", "algo-1"]),
+        ({**MASTER, "engine": "servers"}, CONTAINER, ["algo-1", "algo-2"]),
         ({**CHIEF, "engine": "servers"}, {}, ["algo-2"]),
     ],
     ids=["mirrored", "mirrored-container", "master", "master-container", "chief"],
 )
+
+
+def groups_for(mode, launcher):
+    """AWS's container misnumbers its parameter servers unless the group's hosts are sorted."""
+    is_affected = launcher and mode.get("sagemaker_parameter_server_enabled")
+    return {"homogeneousCluster": ["algo-1", "algo-2"]} if is_affected else None
 
 
 @launchers
@@ -49,13 +55,16 @@ def test_mirrored_by_variable_on_three_hosts(cluster):
 
 @launchers
 def test_between_graph_replication(cluster, launcher):
-    assert_trained(cluster(example("train_between_graph.py"), MASTER, launcher).start(), 2, EXACT)
+    groups = groups_for(MASTER, launcher)
+    job = cluster(example("train_between_graph.py"), MASTER, launcher, groups=groups)
+    assert_trained(job.start(), 2, EXACT)
 
 
 def test_between_graph_with_hosts_in_group_order(cluster):
     job = cluster(
         example("train_between_graph.py"),
         MASTER,
+        {"SAGEMAKER_TRAINING_MODULE": ""},
         hosts=3,
         groups={"g": ["algo-3", "algo-1", "algo-2"]},
     )
@@ -71,13 +80,15 @@ def test_cluster_coordinator(cluster):
 
 @modes
 def test_a_script_fails(cluster, mode, launcher, scripts):
-    job = cluster(COLLECTIVE, {**mode, "then": "raise", "culprit": scripts[-1]}, launcher).start()
+    given = {**mode, "then": "raise", "culprit": scripts[-1]}
+    job = cluster(COLLECTIVE, given, launcher, groups=groups_for(mode, launcher)).start()
     assert job.fails().startswith(f"{scripts[-1]}: ValueError: the loss is not a number")
 
 
 @modes
 def test_a_stop(cluster, mode, launcher, scripts):
-    job = cluster(COLLECTIVE, {**mode, "then": "save", "seconds": 2}, launcher).start()
+    given = {**mode, "then": "save", "seconds": 2}
+    job = cluster(COLLECTIVE, given, launcher, groups=groups_for(mode, launcher)).start()
     job.wait_for("underway", hosts=scripts)
     job.stop("algo-1")
     assert_all_saved(job, len(scripts))
@@ -95,6 +106,11 @@ def test_a_server_sees_no_gpu_and_its_death_fails_the_job(cluster):
 def test_the_hint_for_the_wrong_layout(cluster):
     reason = cluster(example("train_coordinator.py"), MASTER, hosts=1).start().fails()
     assert reason.index("Disallowed task type") < reason.index("set sagemaker_launcher_tf_layout")
+
+
+def test_the_hint_for_the_containers_misnumbered_servers(cluster):
+    reason = cluster(example("train_between_graph.py"), MASTER, CONTAINER).start().fails()
+    assert reason.index("unknown device") < reason.index("Hint: AWS's TensorFlow container")
 
 
 def test_the_hint_for_a_late_strategy(cluster):

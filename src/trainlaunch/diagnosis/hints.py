@@ -99,6 +99,11 @@ HINTS = (
         r"Disallowed task type",
         f"ParameterServerStrategy needs a chief: set {setting_key('tf_layout')} to chief.",
     ),
+    Hint(
+        r"/job:ps/\S+ unknown device",
+        "AWS's TensorFlow container can misnumber its parameter servers. Set the variable "
+        "SAGEMAKER_TRAINING_MODULE to an empty value, so that trainlaunch runs them.",
+    ),
     Hint(r"KeyError: 'SM_CHANNEL_(\w*)|No such file .*/input/data/([\w.-]+)", _wrong_channel),
     Hint(r"(?m)^ModuleNotFoundError: No module named", _missing_module),
     Hint(r"argument (-\S+): expected (one|at least one) argument", _negative_value),
