@@ -83,8 +83,8 @@ def lead(count, port):
         assert isinstance(heard.get(timeout=60), Start)
         grown = psutil.Process().memory_info().rss - memory
         leader.send(Done(False))
-        verdict = heard.get(timeout=60)
-        assert isinstance(verdict, Verdict) and verdict.outcome.succeeded
+        news = iter(lambda: heard.get(timeout=60), None)
+        assert next(message for message in news if isinstance(message, Verdict)).succeeded
         leader.close()
     cpu = time.process_time() - cpu
     print(
