@@ -24,6 +24,8 @@ MODES = {
     "chief": ("train_coordinator.py", None, {**SERVERS, "sagemaker_launcher_tf_layout": "chief"}),
     "ddp": ("train_ddp.py", "pytorch", {"sagemaker_torch_distributed_enabled": "true"}),
 }
+# AWS's TensorFlow container misnumbers its parameter servers unless the group's hosts are sorted.
+SORTED = {"homogeneousCluster": ["algo-1", "algo-2"]}
 PATHS = {"SM_CHANNEL_TRAIN": "/opt/ml/input/data/train", "SM_MODEL_DIR": "/opt/ml/model"}
 
 
@@ -66,5 +68,9 @@ if __name__ == "__main__":
         }
         if container:
             module = {"SAGEMAKER_TRAINING_MODULE": f"sagemaker_{container}_container.training:main"}
-            contenders["original"] = partial(timed, lambda host: original_train(), variables=module)
+            # The hostnames do not resolve. AWS's images correct them; here gloo needs none.
+            variables = {**module, "GLOO_SOCKET_IFNAME": "eth0"}
+            contenders["original"] = partial(
+                timed, lambda host: original_train(), variables=variables, groups=SORTED
+            )
         report(mode, medians(contenders, 6))

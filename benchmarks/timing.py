@@ -52,13 +52,13 @@ def gated(directory):
 
 
 @contextlib.contextmanager
-def started_job(files, hyperparameters, hosts, command, variables=None):
+def started_job(files, hyperparameters, hosts, command, variables=None, groups=None):
     """`command` maps a host to argv. The job's `began` is when the first host was let go."""
     with contextlib.ExitStack() as stack:
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         needed, gate = gated(directory)
         variables = {**(variables or {}), **needed}
-        job = ClusterJob(directory / "job", files, hyperparameters, variables, hosts)
+        job = ClusterJob(directory / "job", files, hyperparameters, variables, hosts, groups)
         stack.callback(job.close)
         for host in job.names:
             os.mkfifo(job.path(host, "go"))
@@ -70,9 +70,11 @@ def started_job(files, hyperparameters, hosts, command, variables=None):
         yield job
 
 
-def time_job(files, hyperparameters, hosts, command, *, variables=None, awaited=None, check=None):
+def time_job(
+    files, hyperparameters, hosts, command, *, variables=None, groups=None, awaited=None, check=None
+):
     """Seconds until the `awaited` hosts, or all, have exited 0."""
-    with started_job(files, hyperparameters, hosts, command, variables) as job:
+    with started_job(files, hyperparameters, hosts, command, variables, groups) as job:
         statuses = [job.hosts[host].process.wait() for host in awaited or job.names]
         seconds = time.monotonic() - job.began
         job.close()
