@@ -203,6 +203,13 @@ def test_a_swallowed_crash_keeps_the_status_and_is_quoted_at_the_end(solo, entry
     assert quoted in warning
 
 
+def test_the_watchers_thread_has_begun_before_the_program(solo):
+    """Until it has, Python 3.15 would print a crash without its frames."""
+    count = "python -c 'import sys; print(len(sys._current_frames()))'"
+    job = solo({"run.sh": f"for _ in $(seq 20); do {count} & done; wait"}).run()
+    assert job.out.text.count("2") == 20, job.out.text
+
+
 @pytest.mark.parametrize("saver", ["algo-2", "nobody"])
 def test_a_model_on_any_host_will_do(cluster, saver):
     script = {"run.sh": f'[ $SM_CURRENT_HOST != {saver} ] || touch "$SM_MODEL_DIR/weights"'}

@@ -60,6 +60,7 @@ class Children:
         self._output = Output(env)
         self._rules: Rules | None = None
         self._ruled: list[Callable[[bytes], None]] = []
+        self._closing_warnings: list[str] = []
 
     def spawn(self, order: Spawn) -> int:
         command, descriptors, cpus = order.command, [], []
@@ -131,6 +132,7 @@ class Children:
         return explain(env.current_host, evidence, self._mask, self._situation())
 
     def warn_of_swallowed(self, action: LogSwallowed) -> None:
+        """The warning waits for ``clean_up``, so that it follows all of the script's output."""
         child = self.processes.get(action.child)
         if not child or not (child.is_script or child.command.hosts_ranks):
             return
@@ -138,8 +140,8 @@ class Children:
         raised = [*action.raised, *of_a_process(err[1] or out[1])]
         if quoted := swallowed_crash(raised, err[2] or out[2]):
             below = f"below {child.command.name}" if child.is_script else "on this host"
-            log.warning(
-                "The script exited 0, but a Python %s had failed: %s", below, self._mask(quoted)
+            self._closing_warnings.append(
+                f"The script exited 0, but a Python {below} had failed: {self._mask(quoted)}"
             )
 
     def clean_up(self, query: CleanUp, adopter: int | None) -> None:
@@ -158,6 +160,8 @@ class Children:
         if lost := finish_relays(_relays(self.processes.values()), patient=query.patient):
             log.warning("Nobody is reading the log. Up to %d bytes of output are lost", lost)
         self._output.log_last_lines(query.failed_ranks)
+        for warning in self._closing_warnings:
+            log.warning("%s", warning)
 
     def _relay(self, order: Spawn, pipe: int, stream: str) -> Relay:
         outlet, ready_text = self._output.outlet(order, stream), order.command.ready_text

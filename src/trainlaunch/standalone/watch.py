@@ -101,12 +101,16 @@ def _connect(*, is_fork: bool) -> None:
             (connection.descriptor if connection is outermost else -1, connection.inode),
         )
         connection.send(started)
+    starting = _thread.allocate_lock()
+    starting.acquire()
     # The thread takes none of the program's signals, and `threading` does not list it.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     try:
-        _thread.start_new_thread(_answer, (_thread.get_ident(),))
+        _thread.start_new_thread(_answer, (_thread.get_ident(), starting))
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    # Python 3.15 prints no frames for a crash while any thread has yet to begin.
+    starting.acquire(timeout=5)
 
 
 def _after_fork() -> None:
@@ -121,8 +125,9 @@ def _after_fork() -> None:
         pass
 
 
-def _answer(main_thread: int) -> None:
+def _answer(main_thread: int, starting: _thread.LockType) -> None:
     """Holding the GIL, a thread can read every stack without a race, and interrupts no call."""
+    starting.release()
     connections = {connection.descriptor: connection for connection in _connections}
     poller = select.poll()
     for descriptor in connections:
