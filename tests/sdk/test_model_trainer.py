@@ -91,7 +91,9 @@ def test_somebody_elses_driver_is_not_replaced(train):
 
 
 def test_the_count_for_a_distribution_of_ours_is_no_argument(service, jobs):
-    job = service(jobs["script"], Image(), {"SAGEMAKER_LAUNCHER_DISTRIBUTION": "direct"})
+    # The script's own sockets allow for only one process on a host.
+    variables = {"SAGEMAKER_LAUNCHER_DISTRIBUTION": "direct", "THEN": "leave"}
+    job = service(jobs["script"], Image(), variables)
     for host in job.names:
         path = job.path(host, "input/config/hyperparameters.json")
         path.write_text('{"sagemaker_mpi_num_of_processes_per_host": "2"}')
