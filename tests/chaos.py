@@ -112,6 +112,11 @@ def check(job, fault, host, was_running):
         job.succeeds()
     if 0 in statuses:
         return False
+    if fault in HOST_FAULTS and host == job.order[0] and not was_running:
+        # Only the leader makes them agree: one follower may have lost it, and one never reached it.
+        for name in survivors:
+            assert job.fails(name).startswith(host), f"wrong cause on {name}"
+        return True
     headline = job.fails(*survivors).splitlines()[0]
     if fault == "stop":
         assert re.search("stopped (by SIGTERM|before)", headline), f"wrong cause: {headline}"

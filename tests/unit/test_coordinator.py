@@ -125,6 +125,23 @@ def test_a_victim_of_an_early_exit_says_who_had_left(error, reason):
     assert coordinator.tick(510)[0].cause.reason.startswith(reason)
 
 
+@pytest.mark.parametrize(
+    "said, culprit",
+    [
+        ("", "c rank 2"),
+        ("mpirun noticed that process rank 2 with PID 9 on node ip-10-0-0-3 exited", "c rank 2"),
+        ("mpirun noticed that process rank 1 with PID 41 on node b exited", "b rank 1"),
+        ("prterun noticed that process rank 0 with PID 0 on node ip-10-0-0-1 exited", "a rank 0"),
+    ],
+)
+def test_the_scripts_own_mpirun_knows_best_which_rank_crashed(said, culprit):
+    coordinator = started()
+    coordinator.receive("c", m.Vanished("t.py", 2), 1)
+    coordinator.receive("a", Failed(Failure("a", "run.sh exited", said, exit_code=139)), 1)
+    coordinator.tick(10)
+    assert coordinator.verdict.cause.reason.startswith(f"{culprit}: t.py was killed by SIGSEGV")
+
+
 def test_a_doubtful_failure_waits_for_a_host_that_is_cut_off():
     coordinator, silent = started(), Failure("b", "silent", phase="link", doubt=CIRCUMSTANCE)
     coordinator.receive("a", Failed(Failure("a", "timed out", doubt=VICTIM)), 0)

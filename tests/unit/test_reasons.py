@@ -148,3 +148,8 @@ def test_an_old_probe_for_a_module_is_no_cause_of_a_shells_failure(program, is_c
     failure = explain("a", Evidence("run.sh", 1, raised=raised, now=60, stderr="cp: no"), str)
     assert failure.summary == ("ImportError: flash" if is_cause else "run.sh exited with status 1")
     assert "Hint" not in failure.details or is_cause
+
+
+def test_a_bare_status_after_a_stop_names_the_stop():
+    failure = explain("a", Evidence("run.sh", 1, stop_signal=15), str, Situation())
+    assert failure.summary == "run.sh exited with status 1 after the job was stopped by SIGTERM"

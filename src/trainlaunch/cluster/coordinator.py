@@ -259,7 +259,7 @@ class Coordinator:
             return suspect.replace(details=f"{suspect.details}\nThen {cause.reason}".lstrip("\n"))
         if attempt.vanished and now - attempt.vanished_at < SUSPECT_SECONDS and not self._stop:
             host, rank = attempt.vanished
-            return after_vanishing(cause, host, rank.name, rank.rank)
+            return after_vanishing(cause, host, rank.name, rank.rank, self._hosts)
         return cause
 
     def _watch(self, now: float) -> None:

@@ -37,6 +37,7 @@ _HARDWARE_FAULT = (
     r"(?i)uncorrectable (ECC|NVLink)|ECCUncorrectable|(un)?contained (ECC )?error|\bXid\b"
     r"|fallen off the bus|GPU is lost|GPU requires reset|hardware error|double.bit ECC"
 )
+_MPIRUN_NOTICE = r"noticed that process rank (\d+) with PID \d+ on node (\S+)"
 _AT_ONCE_SECONDS = 3
 # torchrun gives the other ranks 30 s before it reports a failure.
 _LAUNCHER_SECONDS = 40
@@ -132,10 +133,18 @@ def with_early_exit(failure: Failure, host: str, name: str, rank: int | None) ->
     return failure.replace(details=f"{note}\n{failure.details}")
 
 
-def after_vanishing(failure: Failure, host: str, name: str, rank: int | None) -> Failure:
+def after_vanishing(
+    failure: Failure, host: str, name: str, rank: int | None, hosts: Sequence[str]
+) -> Failure:
     """Names the first rank to go without a word, if the failure looks like a launcher's report."""
     if failure.rank is None and failure.exit_code > 128:
         summary = f"{name} {in_words(128 - failure.exit_code)}"
+        # A rank that dies as its Python starts is never heard of, unlike those killed after it.
+        noticed = re.findall(_MPIRUN_NOTICE, failure.details)
+        if noticed and int(noticed[-1][0]) != rank:
+            rank, node = int(noticed[-1][0]), noticed[-1][1]
+            # mpirun calls its own host by its hostname.
+            host = node if node in hosts else failure.host
     elif failure.doubt == VICTIM and (failure.host, failure.rank) != (host, rank):
         summary = f"{name} ended without an error of its own, as when it is killed"
     else:

@@ -215,6 +215,9 @@ def _how_it_ended(evidence: Evidence) -> str:
         )
     if evidence.stop_signal and exit_code(evidence.status) == 128 + evidence.stop_signal:
         return _stopped_by(evidence.stop_signal)
+    if evidence.stop_signal and 0 < evidence.status < 128:
+        stop = signal_name(evidence.stop_signal)
+        return f"{in_words(evidence.status)} after the job was stopped by {stop}"
     return in_words(evidence.status)
 
 
