@@ -147,7 +147,7 @@ total(1)
 met.set()
 if options.then.startswith("save"):
     signal.signal(signal.SIGTERM, save_and_exit)
-print("underway", flush=True)
+print("underway\n", end="", flush=True)
 
 if options.then.startswith("save"):
     for _ in range(2000):
@@ -173,7 +173,8 @@ elif options.then != "finish":
     deadline = time.monotonic() + options.seconds
     while not total(int(time.monotonic() > deadline or os.path.exists("/opt/ml/enough"))):
         time.sleep(0.02)
-print("finished")
+# In one write: a launcher that does not tag lines would mix the ranks' halves.
+print("finished\n", end="")
 if options.engine == "torch":
     # gloo's threads now and then abort an interpreter that is shutting down.
     os._exit(0)
