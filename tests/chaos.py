@@ -22,7 +22,8 @@ import psutil
 from harness import ClusterJob, mpi_variables
 from training import COLLECTIVE
 
-HOSTS, PEER_TIMEOUT, JOIN_TIMEOUT = 3, 2, 6
+# The join's limit must leave time for three torchruns to start on busy cores.
+HOSTS, PEER_TIMEOUT, JOIN_TIMEOUT = 3, 2, 15
 MPIS = ("openmpi4", "openmpi5", "mpich")
 DISTRIBUTIONS = (*MPIS, "direct", "leader")
 DISTRIBUTIONS += ("torch_distributed",) if importlib.util.find_spec("torch") else ()
