@@ -17,10 +17,14 @@ FEW_REAL_JOBS = -k "not (openmpi5 or mpich)" tests/cluster/test_mpi.py::test_tra
 	tests/cluster/test_faults.py::test_a_rank_fails_while_the_others_sit_in_a_collective \
 	tests/cluster/test_faults.py::test_a_stop_on_one_host_gives_every_rank_its_time \
 	tests/cluster/test_restarts.py::test_mpi
-# The environments of tox.ini that `make test` leaves to `make test-all`.
-OTHERS = oldest,newest,stock,sdk2,sdk3,report,mxnet,torch,tensorflow,tensorflow215,images
+# The environments of tox.ini that `make test` leaves out, with a framework or an SDK and without.
+FRAMEWORKS = sdk2,sdk3,mxnet,torch,tensorflow,tensorflow215
+OTHERS = oldest,newest,images
+# One pip uses one core, so environments are installed side by side first.
+INSTALL = $(TOX) run-parallel --parallel 3 --parallel-no-spinner --notest --skip-pkg-install -e
 
-.PHONY: demo check test test-others test-all lint images chaos benchmarks check-setup test-setup
+.PHONY: demo check test test-smoke test-all lint images chaos benchmarks
+.PHONY: check-setup test-setup frameworks-setup
 
 demo:
 	@scripts/install-packages $(MPI_PACKAGES)
@@ -37,13 +41,13 @@ check: check-setup
 test: test-setup
 	$(TOX) -e lint,demo,original,core
 
-# One pip uses one core, so the environments are installed side by side first.
-test-others: test-setup
-	@scripts/install-packages $(IMAGE_PACKAGES) $(BROWSER_PACKAGES) cmake g++ libopenmpi-dev
-	$(TOX) run-parallel --parallel 3 --parallel-no-spinner --notest --skip-pkg-install -e $(OTHERS)
-	$(TOX) -e original,$(OTHERS)
+test-smoke: frameworks-setup
+	$(TOX) -e original,stock,report
+	PYTEST_ADDOPTS="-m smoke" $(TOX) -e $(FRAMEWORKS)
 
-test-all: test test-others
+test-all: test frameworks-setup
+	@scripts/install-packages $(IMAGE_PACKAGES)
+	$(TOX) -e stock,report,$(FRAMEWORKS),$(OTHERS)
 
 lint: $(TOX)
 	$(TOX) -e lint
@@ -73,6 +77,10 @@ check-setup: $(TOX)
 test-setup: check-setup
 	@scripts/install-packages git openssl slirp4netns
 	@scripts/install-programs
+
+frameworks-setup: test-setup
+	@scripts/install-packages $(BROWSER_PACKAGES) cmake g++ libopenmpi-dev
+	$(INSTALL) stock,report,$(FRAMEWORKS)
 
 $(TOX):
 	@scripts/install-packages python3-venv

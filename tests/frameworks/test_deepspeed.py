@@ -1,9 +1,12 @@
 """DeepSpeed on two hosts, on CPUs."""
 
+import pytest
+
 from harness import settings
 from training import assert_stops_and_resumes, example, start_with_bad_data
 
 
+@pytest.mark.smoke
 def test_the_manuals_job_saves_its_shards_on_a_stop_and_resumes(tmp_path):
     assert_stops_and_resumes(tmp_path, "deepspeed")
 

@@ -21,6 +21,7 @@ EXAMPLES = [
 ]
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("name, weights", EXAMPLES, ids=[name for name, _ in EXAMPLES])
 def test_training_across_hosts(cluster, name, weights):
     assert_trained(cluster(example(name), DIRECT).start(), 4, weights)

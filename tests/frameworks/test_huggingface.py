@@ -26,6 +26,7 @@ def descend_on_all_rows(checkpoint, steps):
     return model.state_dict()
 
 
+@pytest.mark.smoke
 def test_the_manuals_job_saves_on_a_stop_and_resumes_with_its_bars_thinned(tmp_path):
     from safetensors.torch import load_file
 

@@ -2,12 +2,15 @@
 
 import re
 
+import pytest
+
 from harness import settings
 from training import assert_stops_and_resumes, example, start_with_bad_data
 
 DIRECT = settings(distribution="direct")
 
 
+@pytest.mark.smoke
 def test_the_manuals_job_saves_on_a_stop_and_resumes(tmp_path):
     assert_stops_and_resumes(tmp_path, "lightning")
 

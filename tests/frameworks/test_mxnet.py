@@ -53,6 +53,7 @@ def test_with_mpi_as_well(cluster, launcher):
     assert "[1,mpirank:1,algo-1]<stdout>:worker" in job.logs
 
 
+@pytest.mark.smoke
 def test_aws_container_trains(cluster):
     assert_trained(cluster(example("train_mxnet.py"), SERVERS, CONTAINER).start(), 2)
 

@@ -8,6 +8,8 @@ import re
 import signal
 import subprocess
 
+import pytest
+
 from harness import TRAIN, base_variables, settings
 from training import assert_stops_and_resumes
 
@@ -74,6 +76,7 @@ def test_the_manuals_ray_train_job_saves_on_a_stop_and_resumes(tmp_path):
     assert_stops_and_resumes(tmp_path, "ray")
 
 
+@pytest.mark.smoke
 def test_a_tasks_exception_restarts_the_cluster_whose_workers_have_their_hosts_variables(cluster):
     given = settings(max_restarts=1, ray_options="--num-cpus=1", ray_head_options="--num-cpus=0")
     job = cluster(FILES, {**RAY, **given}, {"FAIL_AT": "0", "SAGEMAKER_LAUNCHER_SECRET": "s3cret"})

@@ -43,6 +43,7 @@ def groups_for(mode, launcher):
     return {"homogeneousCluster": ["algo-1", "algo-2"]} if is_affected else None
 
 
+@pytest.mark.smoke
 @launchers
 def test_mirrored_custom_loop(cluster, launcher):
     assert_trained(cluster(example("train_mirrored.py"), MIRRORED, launcher).start(), 2)

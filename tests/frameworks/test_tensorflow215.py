@@ -19,6 +19,7 @@ def test_estimator_whose_master_works_on_after_the_workers(cluster):
     assert_trained(job.start(), 2, LINEAR)
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("launcher", [{}, CONTAINER], ids=["built-in", "container"])
 def test_horovod(cluster, launcher):
     assert_trained(cluster(example("train_horovod.py"), MPI, launcher).start(), 4)

@@ -34,6 +34,7 @@ UNDER_MPI = """
 """
 
 
+@pytest.mark.smoke
 @launchers
 def test_ddp_trains_although_the_hostnames_do_not_resolve(cluster, launcher):
     job = cluster(example("train_ddp.py"), TORCHRUN, launcher)

@@ -47,6 +47,7 @@ def channels_of(request):
     return {channel["ChannelName"]: channel for channel in request["InputDataConfig"]}
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("sdk, name, kind, ranks", WAYS)
 def test_it_trains_on_every_shard_and_saves_on_a_stop(service, jobs, name, kind, ranks):
     job = service(jobs[name], stand_in(kind), {"THEN": "wait"}).start(hostname="aws")
