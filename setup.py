@@ -9,7 +9,7 @@ from setuptools.command.build_py import build_py
 WATCH_HOOK = "trainlaunch-watch.pth"
 # For LD_PRELOAD, never imported. Optional, so that no compiler is needed.
 HOSTNAME_LIBRARY = Extension(
-    "trainlaunch.standalone.hostname", ["src/trainlaunch/standalone/hostname.c"], optional=True
+    "trainlaunch.inject.hostname", ["src/trainlaunch/inject/hostname.c"], optional=True
 )
 
 

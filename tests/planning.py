@@ -3,8 +3,8 @@
 import shlex
 
 from trainlaunch import EntryPoint, Facts, choose_runner
+from trainlaunch.inject import RANK_PROXY
 from trainlaunch.platforms.toolkit import SWITCHES
-from trainlaunch.standalone import RANK_PROXY
 
 TOOLS = {
     name: name

@@ -1,16 +1,17 @@
 """Feeds one host's policy by hand, for tests of single rules."""
 
-from trainlaunch import Command, Failure, Plan
+from trainlaunch import Command, Plan
 from trainlaunch.cluster import messages as m
 from trainlaunch.diagnosis.stacks import Inspection
-from trainlaunch.host.policy import actions as do
-from trainlaunch.host.policy import events as on
-from trainlaunch.host.policy.attempt import Host
-from trainlaunch.host.policy.host import HostPolicy
-from trainlaunch.host.policy.tree import Process
+from trainlaunch.diagnosis.wording import explain
+from trainlaunch.host import actions as do
+from trainlaunch.host import events as on
+from trainlaunch.host.attempt import Host
+from trainlaunch.host.lifecycle import HostPolicy
+from trainlaunch.inject import control
+from trainlaunch.model.facts import Process
 from trainlaunch.model.plan import Ranks
 from trainlaunch.model.settings import Settings
-from trainlaunch.standalone import control
 
 SCRIPT = Command("t.py", ["t.py"])
 
@@ -18,6 +19,14 @@ SCRIPT = Command("t.py", ["t.py"])
 def under_an_engine(*, here=True, **options):
     engine = Command("engine", ["engine"]) if here else None
     return Plan(ranks=Ranks(SCRIPT, engine, {}, True, "RANK", "SIZE", **options))
+
+
+def _worded(message):
+    """A failure's facts become its reason and its status."""
+    if not isinstance(message, m.Failed):
+        return message
+    failure = explain(message.facts)[0]
+    return failure.reason, failure.exit_code
 
 
 class Driver:
@@ -28,6 +37,7 @@ class Driver:
         self.plan, self.now, self.actions = plan or Plan([SCRIPT]), 0, []
         #: What a survey finds. By default, every child is a Python that handles the stop.
         self.processes = None
+        self.examinations_hang = False
         self._children, self._awaits = {}, []
         self.hear(on.Begin())
         if is_started:
@@ -40,8 +50,10 @@ class Driver:
             for action in self.policy.handle(due.pop(0), self.now):
                 if isinstance(action, do.Request):
                     due += self._answer(action)
+                elif isinstance(action, do.Send):
+                    self.actions.append(_worded(action.message))
                 elif not isinstance(action, do.AddEvent):
-                    self.actions.append(action.message if isinstance(action, do.Send) else action)
+                    self.actions.append(action)
         return self.actions
 
     def wait(self, seconds):
@@ -66,7 +78,7 @@ class Driver:
         actions = []
         for request, pids in list(self._awaits):
             if pids == {pid}:
-                actions += self.hear(on.Reply(request, None))
+                actions += self.hear(on.Reply(request, {}))
             pids.discard(pid)
         return actions
 
@@ -76,14 +88,19 @@ class Driver:
             result = do.Planned(self.plan, m.Ready())
         elif isinstance(query, do.Spawn):
             result = self._children[query.child] = 100 + query.child
-        elif isinstance(query, do.Explain):
-            result = Failure("a", f"{query.fault.name} {query.child}", exit_code=query.status)
+        elif isinstance(query, do.Examine) and self.examinations_hang:
+            return []
         elif isinstance(query, do.Survey):
-            usual = [Process(p, 0, c, "python", True, "t.py:1") for c, p in self._children.items()]
+            usual = [
+                Process(p, 0, "python", child=c, handler="t.py:1")
+                for c, p in self._children.items()
+            ]
             result = usual if self.processes is None else self.processes
         elif isinstance(query, do.TakeStacks):
             result = Inspection()
         elif isinstance(query, do.AwaitExit) and query.pids:
             self._awaits.append((request.id, set(query.pids)))
             return []
+        elif isinstance(query, do.AwaitExit):
+            result = {}
         return [on.Reply(request.id, result)]

@@ -13,20 +13,21 @@ from functools import partial
 from trainlaunch import Command, Failure, Plan
 from trainlaunch.cluster import messages as m
 from trainlaunch.cluster.coordinator import Coordinator
+from trainlaunch.cluster.loose import Fallback
 from trainlaunch.diagnosis.stacks import Inspection
-from trainlaunch.host.policy import actions as do
-from trainlaunch.host.policy import events as on
-from trainlaunch.host.policy.actions import Role
-from trainlaunch.host.policy.attempt import Host
-from trainlaunch.host.policy.host import HostPolicy
-from trainlaunch.host.policy.tree import Process
-from trainlaunch.model.outcome import CERTAIN, CIRCUMSTANCE, ENGINE, VICTIM
+from trainlaunch.host import actions as do
+from trainlaunch.host import events as on
+from trainlaunch.host.actions import Purpose
+from trainlaunch.host.attempt import Host
+from trainlaunch.host.lifecycle import HostPolicy
+from trainlaunch.inject import control
+from trainlaunch.model.facts import Process
+from trainlaunch.model.outcome import Sign
 from trainlaunch.model.plan import Ranks, Ssh
 from trainlaunch.model.settings import Settings
-from trainlaunch.standalone import control
 
 GRACE, HANG_TIMEOUT = 20, 50
-SHAPES = ("tasks", "servers", "mpirun", "torchrun", "leader")
+SHAPES = ("tasks", "servers", "mpirun", "torchrun", "leader", "loose")
 KEY = "ecdsa-sha2-nistp256 AAAA"
 
 
@@ -35,7 +36,7 @@ class SimulatedProcess:
         self.host, self.order, self.attempt = host, order, host.attempt
         self.pid = next(host.world.ids)
         self.status, self.stops, self.was_killed, self.watchers = None, 0, False, []
-        self.is_script = order.role in (Role.TASK, Role.RANK)
+        self.is_script = order.purpose in (Purpose.TASK, Purpose.RANK)
         self.has_raised, self.has_printed_badly, self.save_seconds = False, False, None
 
     def exit(self, status):
@@ -49,7 +50,9 @@ class SimulatedProcess:
     def raise_and_stick(self):
         if self.status is None:
             self.has_raised = True
-            report = control.PythonFinished(1, [("KeyError", [])], True, is_uncaught=True)
+            report = control.PythonFinished(
+                1, [("KeyError", [])], {"collective": "mpi"}, awaits_excepthook=True
+            )
             self.host.post(on.Received(self.pid, report))
 
     def print_bad_line(self):
@@ -68,7 +71,11 @@ class SimulatedProcess:
 class SimulatedHost:
     def __init__(self, world, name):
         self.world, self.name, self.is_leader = world, name, name == world.names[0]
-        self.policy = HostPolicy(Host(name, world.settings, self.is_leader, len(world.names) > 1))
+        is_tied = len(world.names) > 1 and not world.is_loose
+        self.policy = HostPolicy(
+            Host(name, world.settings, self.is_leader, is_tied, world.is_loose)
+        )
+        self.fallback = Fallback(name, world.settings) if world.is_loose else None
         self.processes, self.attempt, self.outcome, self.is_dead = {}, 0, None, False
         self.steps_left, self.wake_at = world.dice.randrange(3), math.inf
 
@@ -101,7 +108,7 @@ class SimulatedHost:
         if isinstance(action, do.Request):
             return self.answer(action.query, partial(on.Reply, action.id))
         if isinstance(action, do.Send):
-            world.in_order(("up", self.name), world.receive, self.name, action.message)
+            self.send(action.message)
         elif isinstance(action, do.Signal):
             for process in self.processes.values():
                 if process.pid in action.pids:
@@ -113,7 +120,37 @@ class SimulatedHost:
             world.release_proxy(self, action.status)
         elif isinstance(action, do.Finish):
             self.outcome, self.finished_at = action.outcome, world.now
+            if world.is_loose:
+                world.cut(self)
         return None
+
+    def send(self, message):
+        world = self.world
+        for answer in self.fallback.said(message, world.now) if self.fallback else ():
+            self.post(answer)
+        if not self.is_alone:
+            world.in_order(("up", self.name), world.receive, self.name, message)
+
+    @property
+    def is_alone(self):
+        return bool(self.fallback and self.fallback.is_alone)
+
+    def hear(self, message):
+        if not self.is_alone:
+            for news in self.fallback.heard(message) if self.fallback else [message]:
+                self.post(news)
+
+    def go_alone(self, lost):
+        if not self.is_alone:
+            for answer in self.fallback.go_alone(lost, self.world.now):
+                self.post(answer)
+            self.tick_alone()
+
+    def tick_alone(self):
+        for answer in self.fallback.tick(self.world.now):
+            self.post(answer)
+        if not (self.outcome or self.is_dead):
+            self.world.later(0.5, self.tick_alone)
 
     def kill(self, process):
         process.was_killed |= process.status is None
@@ -125,18 +162,20 @@ class SimulatedHost:
             if world.fault("spawn"):
                 return [reply(Failure(self.name, "cannot start"))]
             return [reply(self.spawn(query))]
-        if isinstance(query, do.Explain):
-            is_engine = self.processes[query.child].order.role is Role.ENGINE
-            doubt = ENGINE if is_engine else dice.choice([CERTAIN, CIRCUMSTANCE, VICTIM])
-            summary = f"{query.fault.name} in attempt {self.attempt}"
-            return [reply(Failure(self.name, summary, exit_code=query.status, doubt=doubt))]
+        if isinstance(query, do.Examine):
+            signs = dice.choice([(), (), (Sign.LOST_PEER,), (Sign.LOST_CONNECTION,)])
+            exits = [query.top.replace(signs=signs)] if query.top else []
+            # It may also fail, or never answer.
+            if dice.random() < 0.9:
+                self.post(reply(dice.choice([exits, exits, None])))
+            return None
         if isinstance(query, do.Prepare):
             self.attempt = query.attempt
             self.post(reply(self.prepare()), delay=dice.random())
         elif isinstance(query, do.Survey):
             self.post(reply([self.describe(p) for p in self.alive()]))
         elif isinstance(query, do.AwaitExit):
-            self.await_exit(query.pids, reply(None))
+            self.await_exit(query.pids, reply({}))
         elif isinstance(query, do.CleanUp):
             for process in self.alive():
                 process.was_killed = True
@@ -151,7 +190,7 @@ class SimulatedHost:
 
     def describe(self, process):
         handler = "" if process.save_seconds is None else "train.py:1"
-        return Process(process.pid, 0, process.order.child, "python", True, handler)
+        return Process(process.pid, 0, "python", child=process.order.child, handler=handler)
 
     def await_exit(self, pids, event):
         awaited = [process for process in self.alive() if process.pid in pids]
@@ -170,6 +209,7 @@ class SimulatedHost:
         ranks, ssh = Ranks(script, engine, {}, True, "RANK", "SIZE"), Ssh("/job", 22)
         plan = {
             "tasks": Plan([script] * self.world.per_host),
+            "loose": Plan([script]),
             "servers": Plan([script] * self.world.per_host, [server, server]),
             "mpirun": Plan((), [] if self.is_leader else [server], ranks, ssh),
             "torchrun": Plan(ranks=ranks),
@@ -179,18 +219,20 @@ class SimulatedHost:
 
     def spawn(self, order):
         world, dice = self.world, self.world.dice
-        assert all(p.attempt == self.attempt for host in world.living() for p in host.alive())
+        together = [self] if world.is_loose else world.living()
+        assert all(p.attempt == self.attempt for host in together for p in host.alive())
         process = self.processes[order.child] = SimulatedProcess(self, order)
-        if order.role is Role.STEP:
+        if order.purpose is Purpose.STEP:
             world.later(5 * dice.random(), process.exit, int(world.fault("step")))
-        elif order.role is Role.ENGINE:
+        elif order.purpose is Purpose.ENGINE:
             world.run_engine(process)
-        elif order.role is Role.SERVICE:
+        elif order.purpose is Purpose.SERVICE:
             self.post(on.ServiceReady(order.child), delay=dice.random())
             if world.fault("service"):
                 world.later(10 * dice.random(), process.exit, dice.randrange(2))
         else:
-            started = control.PythonStarted(process.pid, f"{order.child}@{self.name}")
+            lineage = [{"pid": process.pid, "parent": 0, "name": "python"}]
+            started = control.PythonStarted(lineage, f"{order.child}@{self.name}")
             self.post(on.Received(process.pid, started))
             if not world.fault("no handler"):
                 process.save_seconds = 1000 if world.fault("slow save") else 10 * dice.random()
@@ -210,7 +252,9 @@ class World:
         self.names = [f"host-{n}" for n in range(dice.randint(1, 4))]
         self.shape, self.per_host = dice.choice(SHAPES), dice.randint(1, 2)
         self.risk, self.faults = dice.choice([0, 0.02, 0.1]), []
-        self.hangs = self.fault("hang")
+        self.is_loose = self.shape == "loose"
+        # The settings that watch the whole job would tie the hosts firmly.
+        self.hangs = not self.is_loose and self.fault("hang")
         self.settings = Settings(
             stop_grace=GRACE,
             max_restarts=dice.choice([0, 0, 1, 3]),
@@ -219,7 +263,10 @@ class World:
             restart_on_hang=dice.random() < 0.3,
             fail_pattern=dice.choice(["", "nan"]),
         )
-        self.coordinator = Coordinator(self.names, self.settings)
+        if self.is_loose:
+            self.settings, self.per_host = self.settings.replace(hang_timeout=0, fail_pattern=""), 1
+        self.coordinator = Coordinator(self.names, self.settings, is_loose=self.is_loose)
+        self.is_cut = False
         self.hosts = [SimulatedHost(self, name) for name in self.names]
         self.was_stopped_running = False
         self._engines, self._is_ticking = {}, False
@@ -230,6 +277,9 @@ class World:
                 self.later(3 + 30 * dice.random(), host.post, on.StopSignalled(15))
             if self.fault("lost"):
                 self.later(40 * dice.random(), self.lose, host)
+            if self.is_loose and dice.random() < 0.2:
+                self.is_cut = True
+                self.later(40 * dice.random(), self.cut, host)
 
     def fault(self, name):
         happens = self.dice.random() < self.risk
@@ -267,15 +317,25 @@ class World:
             if isinstance(message, m.Stop):
                 self.was_stopped_running = self.coordinator.started
             for host in self.hosts:
-                self.in_order(("down", host.name), host.post, message)
+                self.in_order(("down", host.name), host.hear, message)
         if not (self._is_ticking or self.coordinator.verdict):
             self._is_ticking = True
             self.later(0.5, self.tick)
+
+    def cut(self, host):
+        """Under a loose tie: the host has left, or its link has broken."""
+        failure = Failure(host.name, "lost", phase="link")
+        for other in self.hosts[1:] if host.is_leader else [host]:
+            self.in_order(("down", other.name), other.go_alone, failure.replace(host=self.names[0]))
+            self.in_order(("up", other.name), self.report_loss, failure.replace(host=other.name))
 
     def lose(self, host):
         if host.outcome:
             return
         host.is_dead = True
+        if self.is_loose:
+            self.cut(host)
+            return
         failure = Failure(host.name, "lost", phase="link")
         if not host.is_leader:
             self.in_order(("up", host.name), self.report_loss, failure)
@@ -320,6 +380,9 @@ class World:
         hosts = self.living()
         if not hosts:
             return
+        if self.is_loose:
+            self.check_loose(hosts)
+            return
         outcomes = {host.outcome for host in hosts}
         if self.hosts[0].is_dead:
             # With no leader, each host may know a better cause than the others.
@@ -348,3 +411,18 @@ class World:
                 if process.status and not process.was_killed:
                     slowest = max(host.finished_at for host in hosts)
                     assert slowest - process.ended_at < 20, "a failure did not end the job soon"
+
+    def check_loose(self, hosts):
+        assert not any(host.alive() for host in hosts), "a process is left"
+        failed = {host.outcome for host in hosts if not host.outcome.succeeded}
+        if not (self.is_cut or "lost" in self.faults or self.hosts[0].outcome.succeeded):
+            assert len(failed) == 1, "the hosts disagree"
+        assert not failed or set(self.faults) - {"lost"}, "a healthy job has failed"
+        for host in hosts:
+            assert host.attempt <= self.settings.max_restarts
+            final = [
+                p for p in host.processes.values() if p.is_script and p.attempt == host.attempt
+            ]
+            assert all(process.stops <= 1 for process in final), "a stop came twice"
+            if host.outcome.succeeded:
+                assert [(p.status, p.has_raised) for p in final] == [(0, False)], "false success"

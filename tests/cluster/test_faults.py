@@ -5,7 +5,6 @@ No timeout can explain these endings, except the one that a test sets. tests/cha
 
 import re
 import signal
-import sys
 
 import pytest
 
@@ -44,7 +43,8 @@ def test_a_rank_fails_while_the_others_sit_in_a_collective(cluster, mpi, fault, 
 
 
 @pytest.mark.parametrize(
-    "fault, cause", [("raise", "ValueError: the loss"), ("exit", "run.sh exited with status 3")]
+    "fault, cause",
+    [("raise", "ValueError: the loss"), ("exit", "collective.py exited with status 3")],
 )
 def test_a_rank_behind_a_shell_fails_and_cannot_exit(cluster, fault, cause):
     job = cluster(BEHIND_A_SHELL, {**MPI, "then": fault, "culprit": "algo-2"}).start()
@@ -332,8 +332,7 @@ def test_a_stop_on_one_host_gives_every_rank_its_time(cluster, mpi, host, how):
 def test_a_stop_reaches_ranks_behind_a_shell(cluster):
     job = running(cluster(BEHIND_A_SHELL, {**MPI, "then": "save", "seconds": 1.5}))
     job.stop("algo-1")
-    assert "run.sh was stopped by SIGTERM" in job.fails()
-    assert [len(list(job.path(host, "checkpoints").iterdir())) for host in job.names] == [2, 2]
+    assert_all_saved(job, 4)
 
 
 @pytest.mark.parametrize("lost", ["algo-2", "algo-1"])
@@ -371,17 +370,6 @@ def test_a_stop_ends_the_wait_for_other_hosts(cluster, host):
     job.wait_for("each rank")
     job.stop(host)
     assert "stopped by SIGTERM before the script had started" in job.fails()
-
-
-def test_a_plain_job_ties_no_hosts_and_opens_no_port(cluster):
-    script = """
-        import os, psutil
-        assert not psutil.net_connections()
-        raise SystemExit(4 if os.environ["SM_CURRENT_HOST"] == "algo-2" else 0)
-    """
-    job = cluster({"t.py": script})
-    assert job.start("algo-2", argv=[sys.executable, "-m", "trainlaunch"]).wait() == {"algo-2": 4}
-    job.start("algo-1").succeeds("algo-1")
 
 
 def test_a_rank_behind_a_shell_raises_while_a_thread_lives_on(cluster):

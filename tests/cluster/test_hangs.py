@@ -160,7 +160,7 @@ def test_an_abort_by_nccls_watchdog_gives_its_words_and_the_stuck_rank(cluster):
 def test_a_wrapper_does_not_stand_for_its_rank(cluster):
     files = {
         "stub.py": "import os; os.system('python t.py')",
-        "t.py": "import time\ntime.sleep(200)",
+        "t.py": "import mpi4py.run, time\ntime.sleep(200)",
     }
     assert "2 ranks in sleep (t.py:2)" in cluster(files, {**DIRECT, HANG: 4}).start().fails()
 

@@ -145,5 +145,5 @@ def test_that_wait_has_a_limit(cluster):
 )
 def test_no_restart_on_a_broken_gpu(cluster, state, fault):
     job = gpu_job(cluster, state)
-    assert re.match(f"algo-1: .*{fault}.*\nBefore that, algo-1 rank 1: OSError", job.fails())
+    assert re.match(f"algo-1: .*{fault}.*\nBefore a restart, algo-1 rank 1: OSError", job.fails())
     assert job.count("attempt 1") == 0

@@ -115,7 +115,8 @@ def test_a_full_disk_is_in_the_reason_though_the_error_hides_it(cluster):
         argv=["unshare", "-Urm", "sh", "-ec", small, TRAIN]
     )
     assert (
-        job.fails().splitlines()[1] == "The disk of /opt/ml/checkpoints had filled to 4.2 of 4.2 MB"
+        job.fails().splitlines()[0] == "algo-1: RuntimeError: file write failed "
+        "(the disk of /opt/ml/checkpoints had filled to 4.2 of 4.2 MB)"
     )
 
 

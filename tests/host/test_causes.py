@@ -78,10 +78,8 @@ def test_a_process_that_multiprocessing_has_started(solo):
 
 
 def test_a_wrapper_that_changes_the_status_hides_no_exception(solo):
-    assert lines(solo({"run.sh": "python t.py 2> log || exit 2", "t.py": FAILING})) == [
-        "algo-1: run.sh exited with status 2",
-        "Before that, a Python had failed: KeyError: 'label' (t.py:2)",
-    ]
+    job = solo({"run.sh": "python t.py 2> log || exit 2", "t.py": FAILING})
+    assert (lines(job)[0], job.status) == ("algo-1: KeyError: 'label'", 2)
 
 
 def test_the_users_innermost_frame_survives_a_deep_library(solo, tmp_path):
@@ -184,29 +182,10 @@ def test_a_failure_that_exits_0_while_the_launcher_is_stalled(solo, ending):
     assert job.wait().status == 1
 
 
-@pytest.mark.parametrize(
-    "entry, quoted",
-    [
-        (
-            {"run.sh": "python t.py | tee log"},
-            "below run.sh had failed: KeyError: 'label' (t.py:2)",
-        ),
-        ({"main.py": "import os; os.system('python t.py')"}, "KeyError: 'label' (t.py:2)"),
-        ({"run.sh": "python -c 'import os; os.abort()' 2>&1 | cat"}, "Fatal Python error: Aborted"),
-    ],
-)
-def test_a_swallowed_crash_keeps_the_status_and_is_quoted_at_the_end(solo, entry, quoted):
-    job = solo({**entry, "t.py": FAILING}).run()
-    warning, success, _ = job.err.text.splitlines()[-3:]
-    assert (job.status, success) == (0, "trainlaunch: The job succeeded")
-    assert warning.startswith("trainlaunch: warning: The script exited 0, but")
-    assert quoted in warning
-
-
 def test_the_watchers_thread_has_begun_before_the_program(solo):
     """Until it has, Python 3.15 would print a crash without its frames."""
-    count = "python -c 'import sys; print(len(sys._current_frames()))'"
-    job = solo({"run.sh": f"for _ in $(seq 20); do {count} & done; wait"}).run()
+    files = {"run.sh": "for _ in $(seq 20); do python t.py & done; wait"}
+    job = solo({**files, "t.py": "import sys; print(len(sys._current_frames()))"}).run()
     assert job.out.text.count("2") == 20, job.out.text
 
 
@@ -226,7 +205,7 @@ def test_a_python_of_another_environment_is_watched_too(solo, tmp_path):
     venv.create(tmp_path / "other", symlinks=True)
     (packages,) = tmp_path.glob("other/lib/*/site-packages")
     write_files(packages, {"sitecustomize.py": "print('its own customisation')"})
-    script = "import sys; sys.excepthook = lambda *_: None; print([p for p in sys.path if 'standalone' in p]); 1/0"
+    script = "import sys; sys.excepthook = lambda *_: None; print([p for p in sys.path if 'inject' in p]); 1/0"
     job = solo({"run.sh": f"{tmp_path}/other/bin/python t.py", "t.py": script})
     assert lines(job)[0].startswith("algo-1: ZeroDivisionError")
     assert job.out.text == "its own customisation\n[]\n"

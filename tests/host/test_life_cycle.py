@@ -38,20 +38,20 @@ def test_as_pid_1_a_stop_reaches_the_script_and_not_its_loaders(cluster, number)
 
 
 @pytest.mark.parametrize(
-    "wrapper, status",
+    "wrapper",
     [
-        ("python t.py\necho next", 143),
-        ("exec python t.py", 0),
-        ("python t.py 2>&1 | tee log", 143),
-        ("setsid python t.py & wait", 143),
-        ("trap : TERM; python t.py", 0),
+        "python t.py\necho next",
+        "exec python t.py",
+        "python t.py 2>&1 | tee log",
+        "setsid python t.py & wait",
+        "trap : TERM; python t.py",
     ],
 )
-def test_a_stop_reaches_a_script_behind_a_shell(solo, wrapper, status):
+def test_a_stop_reaches_a_script_behind_a_shell(solo, wrapper):
     job = solo({"run.sh": wrapper, "t.py": SAVER}).start()
     job.out.wait_for("underway")
     job.process.terminate()
-    assert job.wait().status == status
+    assert job.wait().status == 0
     assert "saved on SIGTERM" in job.out.text
     assert "next" not in job.out.text
 

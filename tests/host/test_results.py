@@ -78,11 +78,21 @@ def test_the_cause_survives_thousands_of_warnings_and_deep_stacks(solo, wrapper)
     assert len(reason) <= 1024
 
 
-def test_a_scripts_own_reason_is_kept(solo):
+@pytest.mark.parametrize(
+    "words, ending, reason",
+    [
+        ("Mine", "raise SystemExit(3)", "Mine\n"),
+        ("It said: division by zero", "1/0", "It said: division by zero\n"),
+        ("Mine", "1/0", "algo-1: Mine: ZeroDivisionError: division by zero\n  "),
+        ("It failed.", "os.abort()", "algo-1: It failed. t.py was killed by SIGABRT in <module>"),
+    ],
+)
+def test_a_scripts_own_reason_is_kept_and_hides_no_crash(solo, words, ending, reason):
     script = (
-        "import os; print('Mine', file=open(os.environ['SM_OUTPUT_DIR'] + '/failure', 'w')); 1/0"
+        f"import os; print({words!r}, file=open(os.environ['SM_OUTPUT_DIR'] + '/failure', 'w'))"
     )
-    assert solo({"t.py": script}).run().failure == "Mine\n"
+    failure = solo({"t.py": f"{script}\n{ending}"}).run().failure
+    assert failure.startswith(reason) if reason.startswith("algo") else failure == reason
 
 
 def test_out_of_memory_is_claimed_on_the_cgroups_evidence(solo):

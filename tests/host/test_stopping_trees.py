@@ -47,20 +47,20 @@ STUBS = {
 }
 WRAPPERS = {
     "exec python t.py $HOW": 0,
-    "python t.py $HOW; echo next": 143,
+    "python t.py $HOW; echo next": 0,
     "exec python system.py": 0,
     "exec python run.py": 0,
     "exec python pump.py": 0,
     "exec timeout 200 python t.py $HOW": 0,
-    "exec bash -c 'python t.py $HOW | while read line; do echo $line; done'": 143,
-    "python t.py $HOW | perl -pe '$|=1' | python filter.py": 143,
+    "exec bash -c 'python t.py $HOW | while read line; do echo $line; done'": 0,
+    "python t.py $HOW | perl -pe '$|=1' | python filter.py": 0,
     "mkfifo log; cat log & exec python t.py $HOW > log": 0,
     "exec bash -c 'exec > >(tee log); exec python t.py $HOW'": 0,
-    "cat /dev/null | python t.py $HOW": 143,
+    "cat /dev/null | python t.py $HOW": 0,
     "exec 3>&1; said=$(python t.py $HOW | tee /dev/fd/3)": 0,
     "set -e; trap 'kill $pid; wait $pid; exit $?' TERM; python t.py $HOW & pid=$!; wait $pid; echo next": 0,
     "trap 'wait $pid; exit 0' TERM; python t.py $HOW & pid=$!; wait $pid; echo next": 0,
-    "exec bash -c 'trap true EXIT; python t.py $HOW & wait; echo next'": 143,
+    "exec bash -c 'trap true EXIT; python t.py $HOW & wait; echo next'": 0,
     "(python t.py $HOW &); exec sleep 200": 143,
 }
 

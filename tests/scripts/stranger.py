@@ -42,7 +42,7 @@ def pose_as(host):
             if answer == "refused":
                 return answer
         connection.sendall(
-            json.dumps({"v": wire.VERSION, "type": "Failed", "n": 0, "failure": failure}).encode()
+            json.dumps({"v": wire.VERSION, "type": "Failed", "n": 0, "facts": [failure]}).encode()
             + b"\n"
         )
         return answer

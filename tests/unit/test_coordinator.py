@@ -9,13 +9,15 @@ from trainlaunch.cluster.coordinator import (
     DOUBT_SECONDS,
     PARTITION_SECONDS,
     REPORT_SECONDS,
-    SUSPECT_SECONDS,
     Coordinator,
 )
-from trainlaunch.cluster.messages import Done, Failed, Inspect, Note, Quiet, Stacks, Stop
+from trainlaunch.cluster.messages import Done, Inspect, Note, Quiet, Stacks, Stop
 from trainlaunch.cluster.watchdog import ANSWER_SECONDS
+from trainlaunch.diagnosis.cause import LAUNCHER_SECONDS
 from trainlaunch.diagnosis.places import Place, summarise
-from trainlaunch.model.outcome import CERTAIN, CIRCUMSTANCE, ENGINE, VICTIM, Failure
+from trainlaunch.diagnosis.signatures import signs_of
+from trainlaunch.model.facts import ChildReport, Error, Exit, Handling, Role, Task
+from trainlaunch.model.outcome import Doubt, Failure
 from trainlaunch.model.settings import Settings
 
 HOSTS = ["a", "b", "c"]
@@ -27,23 +29,39 @@ def started(**given):
     return coordinator
 
 
+def raised(host, text, status=1, **more):
+    errors = (Error(text),) if text else ()
+    return Exit(host, "t.py", 1, status, errors=errors, signs=signs_of(text), **more)
+
+
+def failed(host, text, status=1, **more):
+    task = Task(has_peers=True, has_remote_ranks=not text)
+    return m.Failed((raised(host, text, status, task=task, **more),))
+
+
+def suspected(host, rank, text, status=1, **more):
+    return m.Suspected(
+        raised(host, text, status, role=Role.RANK, rank=rank, **more), is_hosted=True
+    )
+
+
 def tell_all(coordinator, message, now=0):
     return [news for host in HOSTS for news in coordinator.receive(host, message, now)]
 
 
-@given(st.permutations([CERTAIN, VICTIM, VICTIM, ENGINE]))
+@given(st.permutations([Doubt.NONE, Doubt.ECHO, Doubt.ECHO, Doubt.ENGINE]))
 def test_the_cause_wins_in_whatever_order_the_reports_come(doubts):
     coordinator = started()
     for doubt in doubts:
-        coordinator.receive("b", Failed(Failure("b", str(doubt), doubt=doubt)), 1)
-    assert coordinator.verdict.cause.doubt == CERTAIN
+        coordinator.receive("b", m.Failed((Failure("b", str(doubt), doubt=doubt),)), 1)
+    assert coordinator.verdict.cause.doubt == Doubt.NONE
 
 
 def test_an_echo_with_no_cause_still_ends_the_job():
     coordinator = started()
-    coordinator.receive("b", Failed(Failure("b", "echo", doubt=VICTIM)), 10)
+    coordinator.receive("b", failed("b", "closed by peer"), 10)
     assert not coordinator.verdict
-    assert coordinator.tick(10 + DOUBT_SECONDS)[0].outcome.cause.summary == "echo"
+    assert coordinator.tick(10 + DOUBT_SECONDS)[0].outcome.cause.summary == "closed by peer"
 
 
 def test_a_host_that_never_answers_a_stop_is_named():
@@ -88,15 +106,11 @@ def test_a_host_that_gives_no_stacks_does_not_hold_the_watchdog_up():
 
 
 def test_a_suspect_is_the_cause_only_of_a_failure_that_follows_soon():
-    for delay, expected in ((1, "b"), (SUSPECT_SECONDS + 1, "a")):
+    for delay, expected in ((1, "b"), (LAUNCHER_SECONDS + 1, "a")):
         coordinator = started()
-        for suspect in (
-            Failure("c", "reset", doubt=VICTIM),
-            Failure("b", "KeyError"),
-            Failure("c", "later"),
-        ):
-            assert coordinator.receive(suspect.host, m.Suspected(suspect), 0) == []
-        coordinator.receive("a", Failed(Failure("a", "status 1", doubt=CIRCUMSTANCE)), delay)
+        for rank, (host, text) in enumerate(zip("cbc", ("closed by peer", "KeyError", "later"))):
+            assert coordinator.receive(host, suspected(host, rank, text), rank / 10) == []
+        coordinator.receive("a", failed("a", ""), delay)
         coordinator.tick(delay + DOUBT_SECONDS)
         assert coordinator.verdict.cause.host == expected
 
@@ -121,35 +135,36 @@ def test_with_many_places_the_crowd_and_the_loners_are_named():
 def test_a_victim_of_an_early_exit_says_who_had_left(error, reason):
     coordinator = started()
     coordinator.receive("b", m.Left("t.py", 1), 0)
-    coordinator.receive("a", Failed(Failure("a", error, rank=0, doubt=VICTIM)), 500)
+    coordinator.receive("a", failed("a", error, rank=0), 500)
     assert coordinator.tick(510)[0].cause.reason.startswith(reason)
 
 
 @pytest.mark.parametrize(
-    "said, culprit",
+    "named, culprit",
     [
-        ("", "c rank 2"),
-        ("mpirun noticed that process rank 2 with PID 9 on node ip-10-0-0-3 exited", "c rank 2"),
-        ("mpirun noticed that process rank 1 with PID 41 on node b exited", "b rank 1"),
-        ("prterun noticed that process rank 0 with PID 0 on node ip-10-0-0-1 exited", "a rank 0"),
+        ((), "c rank 2: t.py"),
+        ((2, ""), "c rank 2: t.py"),
+        ((1, "b"), "b rank 1: a rank"),
+        ((0, ""), "a rank 0: a rank"),
     ],
 )
-def test_the_scripts_own_mpirun_knows_best_which_rank_crashed(said, culprit):
+def test_the_scripts_own_mpirun_knows_best_which_rank_crashed(named, culprit):
     coordinator = started()
-    coordinator.receive("c", m.Vanished("t.py", 2), 1)
-    coordinator.receive("a", Failed(Failure("a", "run.sh exited", said, exit_code=139)), 1)
+    coordinator.receive("c", suspected("c", 2, "", None), 1)
+    reports = (ChildReport(-11, 0, *named),) if named else ()
+    coordinator.receive("a", failed("a", "", 139, children=reports), 1)
     coordinator.tick(10)
-    assert coordinator.verdict.cause.reason.startswith(f"{culprit}: t.py was killed by SIGSEGV")
+    assert coordinator.verdict.cause.reason.startswith(f"{culprit} was killed by SIGSEGV")
 
 
 def test_a_doubtful_failure_waits_for_a_host_that_is_cut_off():
-    coordinator, silent = started(), Failure("b", "silent", phase="link", doubt=CIRCUMSTANCE)
-    coordinator.receive("a", Failed(Failure("a", "timed out", doubt=VICTIM)), 0)
+    coordinator, silent = started(), Failure("b", "silent", phase="link", doubt=Doubt.UNEXPLAINED)
+    coordinator.receive("a", failed("a", "closed by peer"), 0)
     for second in range(1, PARTITION_SECONDS):
         coordinator.note_unreachable([silent], second)
         assert coordinator.tick(second) == []
     coordinator.note_unreachable([silent], PARTITION_SECONDS + 1)
-    assert coordinator.tick(PARTITION_SECONDS + 1)[0].cause == silent
+    assert coordinator.tick(PARTITION_SECONDS + 1)[0].cause.summary == "silent"
 
 
 STUCK = Place(1, 1, "read", "", "data.py:4", "")
@@ -158,8 +173,8 @@ WAITING = Place(2, 2, "step", "all_reduce", "t.py:9", "", in_collective=True)
 
 def test_a_timeout_waits_for_the_others_stacks_and_names_who_was_not_waiting():
     coordinator = started()
-    timeout = Failure("a", "gloo: Timed out waiting 5000ms", rank=0, doubt=VICTIM)
-    assert coordinator.receive("a", Failed(timeout), 0) == [Inspect(after_failure=True)]
+    timeout = failed("a", "gloo: Timed out waiting 5000ms", rank=0)
+    assert coordinator.receive("a", timeout, 0) == [Inspect(after_failure=True)]
     coordinator.receive("a", Stacks((), True), 0)
     coordinator.receive("b", Stacks((WAITING,), True), 0)
     assert coordinator.tick(3) == []
@@ -172,7 +187,7 @@ def test_a_timeout_waits_for_the_others_stacks_and_names_who_was_not_waiting():
 @pytest.mark.parametrize("error, wait", [("KeyError: 'timeout_s'", 0), ("ReadTimeoutError", 0.45)])
 def test_an_ordinary_failure_waits_less_than_half_a_second_for_stacks(error, wait):
     coordinator = started()
-    coordinator.receive("a", Failed(Failure("a", error, "  t.py:3 in f: get(timeout)")), 0)
+    coordinator.receive("a", failed("a", error), 0)
     assert bool(coordinator.verdict) == (not wait)
     coordinator.tick(wait)
     assert coordinator.verdict.cause.summary == error
@@ -198,5 +213,47 @@ def test_the_first_progress_of_any_host_ends_the_start_up_for_all():
 )
 def test_only_a_gpus_hardware_fault_rules_a_restart_out(error, restarts):
     coordinator = started(max_restarts=1)
-    news = coordinator.receive("b", Failed(Failure("b", error)), 0)
+    news = coordinator.receive("b", failed("b", error), 0)
     assert isinstance(news[-1], m.Restart) == restarts
+
+
+@pytest.mark.parametrize(
+    "handling, succeeds", [(Handling.IGNORED, False), (Handling.EXCUSED, True)]
+)
+def test_a_script_that_hides_the_crash_of_a_rank_on_another_host(handling, succeeds):
+    coordinator = started()
+    coordinator.receive("b", suspected("b", 1, "KeyError", handlings=(handling,), began=-1), 1)
+    verdict = tell_all(coordinator, Done(False), 3)[-1]
+    assert verdict.succeeded if succeeds else verdict.cause.headline == "b rank 1: KeyError"
+
+
+def loose(**given):
+    coordinator = Coordinator(["a"], Settings(**given), is_loose=True)
+    for host in "bc":
+        coordinator.admit(host)
+    return coordinator
+
+
+def test_a_loosely_tied_host_that_is_lost_fails_nothing_but_explains_an_echo():
+    coordinator = loose(max_restarts=1)
+    assert tell_all(coordinator, m.Ready()) == []
+    assert coordinator.lose(Failure("b", "lost this host", phase="link"), 0) == []
+    assert coordinator.tick(20) == []
+    coordinator.receive("c", failed("c", "closed by peer"), 20)
+    assert coordinator.tick(30)[0].cause.headline == "b: lost this host"
+
+
+def test_a_restart_waits_for_the_install_of_a_loosely_tied_host():
+    coordinator = loose(max_restarts=1)
+    for host in "ab":
+        coordinator.receive(host, m.Ready(), 0)
+    assert coordinator.receive("a", failed("a", "KeyError"), 1) == coordinator.tick(99) == []
+    assert isinstance(coordinator.receive("c", m.Ready(), 100)[0], m.Restart)
+
+
+@pytest.mark.parametrize("rank, answer", [(None, m.Restart), (1, m.Verdict)])
+def test_ranks_are_not_restarted_without_a_host_that_has_finished(rank, answer):
+    coordinator = loose(max_restarts=1)
+    tell_all(coordinator, m.Ready())
+    coordinator.receive("c", Done(False), 1)
+    assert isinstance(coordinator.receive("b", failed("b", "KeyError", rank=rank), 2)[0], answer)

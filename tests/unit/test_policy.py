@@ -1,5 +1,6 @@
 """Single rules of a host's policy, and the loop around it."""
 
+import pickle
 import queue
 
 import pytest
@@ -8,17 +9,13 @@ from policy_driver import SCRIPT, Driver, under_an_engine
 from trainlaunch import Command, Failure, Outcome, Plan
 from trainlaunch.cluster import messages as m
 from trainlaunch.diagnosis.stacks import Inspection
-from trainlaunch.host.loop import run_host
-from trainlaunch.host.policy import actions as do
-from trainlaunch.host.policy import events as on
-from trainlaunch.host.policy.attempt import Host
-from trainlaunch.host.policy.host import HostPolicy, Phase
+from trainlaunch.host import actions as do
+from trainlaunch.host import events as on
+from trainlaunch.host.attempt import EXAMINE_SECONDS, Host
+from trainlaunch.host.lifecycle import HostPolicy, Phase
+from trainlaunch.host.machine import run_host
+from trainlaunch.inject import control
 from trainlaunch.model.settings import Settings
-from trainlaunch.standalone import control
-
-
-def failed(summary, status=1):
-    return m.Failed(Failure("a", summary, exit_code=status))
 
 
 def with_ranks(count, **options):
@@ -38,8 +35,10 @@ def test_the_engine_learns_of_no_exit_during_a_stop():
 
 
 def test_ranks_that_never_started_are_no_success():
-    assert with_ranks(0).exit(1) == [failed("NO_RANKS 1")]
-    stopped = failed("stopped by SIGTERM before the script had started", 143)
+    assert with_ranks(0).exit(1) == [
+        ("a: engine exited with status 0 without starting this host's ranks", 1)
+    ]
+    stopped = ("a: stopped by SIGTERM before the script had started", 143)
     assert stopped in with_ranks(0).hear(m.Stop(15))
 
 
@@ -55,7 +54,10 @@ def test_the_end_of_the_grace_kills_and_blames_once():
     assert host.wait(19.5) == [m.Stacks((), after_failure=True)]
     actions = host.wait(1)
     assert do.Kill(2) in actions
-    assert actions[-2:] == [failed("OVERDUE 2"), m.Done(True, 1, 2)]
+    assert actions[-2:] == [
+        ("a rank 0: t.py was killed 20 s after the stop (stop_grace)", 137),
+        m.Done(True, 1, 2),
+    ]
     assert host.exit(2, -9) == []
 
 
@@ -70,7 +72,7 @@ def test_an_engine_that_reports_success_while_a_rank_runs_is_not_believed():
     host = Driver(under_an_engine(here=False), is_leader=False)
     host.rank(1)
     (report,) = host.hear(m.LeaderDone())
-    assert "before this host's ranks had ended" in report.failure.summary
+    assert "before this host's ranks had ended" in report[0]
 
 
 def test_without_a_leader_a_host_still_lets_its_script_save():
@@ -98,16 +100,16 @@ def test_what_has_no_rule_is_an_error():
     with pytest.raises(TypeError, match="no rule for Ready"):
         Driver().hear(m.Ready())
     host = Driver()
-    host.say(7, control.PythonStarted(101, "1@a"))
+    host.say(7, control.PythonStarted([{"pid": 101, "parent": 1, "name": "python"}], "1@a"))
     with pytest.raises(TypeError, match="no rule for PythonState"):
-        host.say(7, control.PythonState(""))
+        host.say(7, control.PythonState([]))
 
 
 def test_the_loop_keeps_the_policys_deadlines_on_the_clock_that_it_is_given():
     class World:
         """The script ignores the stop, and the host is its own coordinator."""
 
-        now, killed_at = 0, None
+        now, killed_at, tick_seconds = 0, None, 0.5
 
         def __init__(self):
             self.events = []
@@ -121,12 +123,12 @@ def test_the_loop_keeps_the_policys_deadlines_on_the_clock_that_it_is_given():
         def tick(self, epoch):
             return on.Tick()
 
-        def perform(self, action, now):
+        def perform(self, action):
             query, message = getattr(action, "query", None), getattr(action, "message", None)
             if isinstance(message, m.Ready):
                 self.events += [m.Start(), on.StopSignalled(15)]
             elif isinstance(message, m.Failed):
-                self.events.append(m.Verdict(False, message.failure, True))
+                self.events.append(m.Verdict(False, Failure("a", "overdue"), True))
             elif isinstance(action, do.Kill):
                 self.killed_at = self.killed_at or self.now
             results = {
@@ -134,7 +136,7 @@ def test_the_loop_keeps_the_policys_deadlines_on_the_clock_that_it_is_given():
                 do.Spawn: 101,
                 do.Survey: [],
                 do.TakeStacks: Inspection(),
-                do.Explain: Failure("a", "overdue"),
+                do.AwaitExit: {},
             }
             return [on.Reply(action.id, results.get(type(query)))] if query else []
 
@@ -154,9 +156,9 @@ def test_an_engine_that_outlasts_its_ranks_has_a_deadline(works_on):
 def test_after_an_engines_restart_only_the_last_attempts_cause_counts():
     host = with_ranks(1, restarts=True)
     host.exit(2, 1)
-    assert m.Retried() in host.rank(0)
+    assert host.rank(0)[0].first.reason == "a rank 0: t.py exited with status 1"
     host.exit(3, -6)
-    assert host.exit(1, 1) == [failed("ENDED 3", -6)]
+    assert host.exit(1, 1) == [("a rank 0: t.py was killed by SIGABRT", 134)]
 
 
 def test_a_followers_service_waits_for_the_leaders_however_long_that_installs():
@@ -168,3 +170,25 @@ def test_a_followers_service_waits_for_the_leaders_however_long_that_installs():
     assert follower.hear(on.ServiceReady(1)) == [m.Ready()]
     leader = Driver(Plan([SCRIPT], [node]), is_started=False)
     assert leader.hear(on.ServiceReady(1)) == [m.Ready(is_awaited=True)]
+
+
+def test_an_examination_that_hangs_only_makes_the_reason_plainer_and_holds_no_stop_up():
+    host = Driver(Plan([SCRIPT, SCRIPT]))
+    host.examinations_hang = True
+    host.say(7, control.PythonStarted([{"pid": 101, "parent": 1, "name": "python"}], "1@a"))
+    assert host.say(7, control.PythonFinished(1, [("KeyError: 'x'", [("t.py", 2, "f")])])) == []
+    assert do.Signal(frozenset([102]), 15) in host.hear(m.Stop(15))
+    assert ("a: KeyError: 'x'\n  t.py:2 in f", 1) in host.wait(EXAMINE_SECONDS)
+
+
+def test_any_number_of_failing_helpers_takes_bounded_memory_and_asks_for_no_stacks():
+    host, root = Driver(), {"pid": 101, "parent": 1, "name": "python"}
+    for pid in range(1000, 3000):
+        helper = {"pid": pid, "parent": 101, "name": "python", "argv": ("python", "-c", "")}
+        actions = host.say(pid, control.PythonStarted([helper, root], "1@a", is_from_start=False))
+        actions += host.say(pid, control.PythonFinished(1, [(f"KeyError: {pid}", [])]))
+        assert actions + host.hear(on.Disconnected(pid)) == []
+        if pid == 1200:
+            size = len(pickle.dumps(host.policy._attempt.children))
+    assert len(pickle.dumps(host.policy._attempt.children)) < 1.1 * size
+    assert len(host.policy._pythons._crashes) <= 101

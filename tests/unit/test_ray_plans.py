@@ -6,7 +6,8 @@ import pytest
 
 from planning import plan
 from trainlaunch import LaunchError
-from trainlaunch.job.narration import opening_lines
+from trainlaunch.job.narration import Advice
+from trainlaunch.model.events import TasksStarted
 
 
 def ray_plan(load, given=None, variables=None, **resources):
@@ -57,6 +58,11 @@ def test_a_missing_ray_is_named(load):
         plan(load({"sagemaker_launcher_distribution": "ray"}))
 
 
-def test_a_driver_is_not_told_to_start_a_process_for_each_gpu(load):
-    env = load({"sagemaker_launcher_distribution": "ray"})
-    assert len(opening_lines(env.replace(devices=env.devices.replace(gpus=8)), None)) == 1
+@pytest.mark.parametrize("distribution, is_told", [("ray", False), ("none", True)])
+def test_a_driver_is_not_told_to_start_a_process_for_each_gpu(load, caplog, distribution, is_told):
+    env = load({"sagemaker_launcher_distribution": distribution})
+    advice = Advice(env.replace(devices=env.devices.replace(gpus=8)), None)
+    advice.observe(TasksStarted(0, 0))
+    with caplog.at_level("INFO"):
+        advice.give()
+    assert ("8 GPUs" in caplog.text) == is_told

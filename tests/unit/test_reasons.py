@@ -1,17 +1,20 @@
 """Masking, hints and the wording of failures."""
 
 import pytest
+from trainlaunch.diagnosis.reasons import explain
 
-from trainlaunch.diagnosis.hints import Situation
+from trainlaunch.diagnosis.hints import Situation, hint_for
 from trainlaunch.diagnosis.masking import Masker, looks_secret
-from trainlaunch.diagnosis.reasons import Evidence, explain
-from trainlaunch.diagnosis.tracebacks import Raised, chain_of
-from trainlaunch.model.outcome import CERTAIN, Failure
+from trainlaunch.diagnosis.tracebacks import plain_lines
+from trainlaunch.diagnosis.wording import explain, outline
+from trainlaunch.model.facts import Error, Exit, Task
+from trainlaunch.model.outcome import Failure
 from trainlaunch.system.memory import oom_kills
 
 
-def reported(status, text, frames=(("t.py", 1, "f"),)):
-    return [Raised(status, chain_of([(text, frames)]))]
+def reason_for(text, mask=str):
+    ended = Exit("host", "t.py", 1, 1, errors=(Error(text),), task=Task())
+    return explain([outline(ended, mask)])[0].reason
 
 
 @pytest.mark.parametrize(
@@ -81,44 +84,44 @@ def test_masking_copes_with_hostile_lengths():
 
 def test_a_secret_is_masked_before_the_reason_is_cut():
     secret = "hush" * 50
-    evidence = Evidence("t.py", 1, raised=reported(1, "x" * 450 + secret, []))
-    assert "hush" not in explain("host", evidence, Masker({"token": secret})).reason
+    assert "hush" not in reason_for("x" * 450 + secret, Masker({"token": secret}))
 
 
 @pytest.mark.parametrize(
-    "summary, gpus, hint",
+    "text, gpus, hint",
     [
         (
             "OSError: libcuda.so.1: cannot open shared object file",
             0,
-            "Hint: This CUDA build found no GPU",
+            "This CUDA build found no GPU",
         ),
-        ("OSError: libcuda.so.1: cannot open shared object file", 1, "  t.py"),
-        ("OSError: [Errno 98] Address already in use", 0, "Hint: A port is taken"),
-        ("KeyError: 'x'", 0, "  t.py"),
+        ("OSError: libcuda.so.1: cannot open shared object file", 1, ""),
+        ("OSError: [Errno 98] Address already in use", 0, "A port is taken"),
+        ("KeyError: 'x'", 0, ""),
     ],
 )
-def test_a_hint_follows_the_cause(summary, gpus, hint):
-    old_warning = "Could not load dynamic library 'libcudart.so.11.0'"
-    evidence = Evidence("t.py", 1, raised=reported(1, summary), stderr=old_warning)
-    first, second, *_ = explain("host", evidence, str, Situation(gpus)).reason.splitlines()
-    assert (first, second[: len(hint)]) == (f"host: {summary}", hint)
+def test_hints(text, gpus, hint):
+    assert hint_for(text, Situation(gpus)).partition(":")[0] == hint
 
 
 def test_a_stack_inside_the_message_does_not_crowd_the_message_out():
     stack = '    File "/code/train.py", line 1, in step\n' * 50
-    raised = reported(1, f"InvalidArgumentError: Graph execution error:\n\n{stack}Bad shape", [])
-    reason = explain("host", Evidence("t.py", 1, raised=raised), str).reason
+    reason = reason_for(f"InvalidArgumentError: Graph execution error:\n\n{stack}Bad shape")
     assert reason == "host: InvalidArgumentError: Graph execution error:\nBad shape"
 
 
-def test_echoes_rank_below_causes():
-    def doubt(status, summary=None):
-        raised = reported(status, summary) if summary else []
-        return explain("host", Evidence("t.py", status, raised=raised, has_peers=True), str).doubt
-
-    assert doubt(1, "ValueError: bad") == doubt(-11) == CERTAIN
-    assert doubt(-11) < doubt(14) < doubt(1, "RuntimeError: Connection closed by peer")
+@pytest.mark.parametrize(
+    "line, kept",
+    [
+        (" 40%|##  | 4/10 [00:01<00:09, 9.50it/s, loss=0.3]it broke", ["it broke"]),
+        ("12it [1:00:01,  9.50s/it]", []),
+        ("\x1b[1m4/9\x1b[0m ━━━━━━━━━━ 1s 9ms/step", []),
+        ("-" * 70, []),
+        ("[12:00:01,123] loss is 50% higher", ["[12:00:01,123] loss is 50% higher"]),
+    ],
+)
+def test_bars_and_rulers_are_no_words(line, kept):
+    assert plain_lines(line) == kept
 
 
 @pytest.mark.parametrize("code, expected", [(0, 1), (256, 1), (-1, 255), (3, 3)])
@@ -132,24 +135,6 @@ def test_the_unified_cgroups_counter(tmp_path):
     assert oom_kills(str(tmp_path), str(tmp_path / "membership")) == 2
 
 
-@pytest.mark.parametrize(
-    "seconds, summary", [(0.5, "OSError: no cache"), (60, "t.py exited with status 1")]
-)
-def test_a_printed_traceback_is_no_cause_once_the_script_has_gone_on(seconds, summary):
-    printed = 'Traceback (most recent call last):\n  File "t.py", line 1, in f\nOSError: no cache\n'
-    said = {"stderr": printed, "last_traceback": printed, "stdout": "accuracy too low\n"}
-    failure = explain("a", Evidence("t.py", 1, seconds_since_traceback=seconds, **said), str)
-    assert (failure.summary, failure.details.endswith("too low")) == (summary, seconds == 60)
-
-
-@pytest.mark.parametrize("program, is_cause", [("-c", False), ("train.py", True)])
-def test_an_old_probe_for_a_module_is_no_cause_of_a_shells_failure(program, is_cause):
-    raised = [reported(1, "ImportError: flash")[0].replace(is_root=False, program=program)]
-    failure = explain("a", Evidence("run.sh", 1, raised=raised, now=60, stderr="cp: no"), str)
-    assert failure.summary == ("ImportError: flash" if is_cause else "run.sh exited with status 1")
-    assert "Hint" not in failure.details or is_cause
-
-
 def test_a_bare_status_after_a_stop_names_the_stop():
-    failure = explain("a", Evidence("run.sh", 1, stop_signal=15), str, Situation())
+    failure = explain([Exit("a", "run.sh", 1, 1, task=Task(stop_signal=15))])[0]
     assert failure.summary == "run.sh exited with status 1 after the job was stopped by SIGTERM"

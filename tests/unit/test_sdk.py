@@ -47,7 +47,7 @@ def test_it_works_without_linux_and_the_bundle_is_the_same_bytes_everywhere(tmp_
     shutil.copytree(Path(trainlaunch.__file__).parent, copy, copy_function=shutil.copyfile)
     for path in (*copy.rglob("*.py"), *copy.rglob("*.sh")):
         path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
-    (copy / "standalone/hostname.cp312-win_amd64.pyd").write_bytes(b"other")
+    (copy / "inject/hostname.cp312-win_amd64.pyd").write_bytes(b"other")
     done = subprocess.run([sys.executable, "-c", ELSEWHERE], cwd=tmp_path, capture_output=True)
     digest = hashlib.sha256(b"".join(bundle.files().values())).hexdigest()
     assert done.stdout.decode().strip() == digest, done.stderr.decode()

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from trainlaunch.cluster import messages as m
 from trainlaunch.cluster import wire
-from trainlaunch.model.outcome import Failure
+from trainlaunch.model.facts import Error, Exit, Frame, Role, Task
+from trainlaunch.model.outcome import Doubt, Failure, Kind
 
 KEY = "ecdsa-sha2-nistp256 AAAA"
 failures = st.builds(
@@ -21,9 +22,25 @@ failures = st.builds(
     st.none() | st.integers(0),
     st.integers(),
     st.text(),
-    st.integers(0, 4),
+    st.sampled_from(Kind),
+    st.sampled_from(Doubt),
+)
+errors = st.builds(
+    Error, st.text(), st.tuples(st.builds(Frame, st.text(), st.integers(), st.text()))
+)
+exits = st.builds(
+    Exit,
+    st.text(),
+    st.text(),
+    st.integers(),
+    st.none() | st.integers(),
+    errors=st.tuples(errors),
+    role=st.sampled_from(Role),
+    task=st.builds(Task),
 )
 _SPECIAL = {
+    m.Failed: st.builds(m.Failed, st.tuples(failures | exits)),
+    m.Suspected: st.builds(m.Suspected, exits),
     m.KeyOffered: st.just(m.KeyOffered(KEY)),
     m.LeaderKey: st.just(m.LeaderKey(KEY)),
     m.Ready: st.builds(m.Ready, st.text(), st.sampled_from(["", KEY])),
@@ -111,7 +128,9 @@ def test_limits(data, message):
 
 
 def test_the_longest_failure_fits():
-    line = wire.Codec().encode(wire.to_frame(m.Failed(Failure("host", "😀" * 9999, "😀" * 9999))))
+    line = wire.Codec().encode(
+        wire.to_frame(m.Failed((Failure("host", "😀" * 9999, "😀" * 9999),)))
+    )
     assert len(line) < wire.LONGEST_LINE
 
 

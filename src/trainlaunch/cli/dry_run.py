@@ -28,7 +28,7 @@ def dry_run(runner: Runner | None, *, as_json: bool) -> int:
 def describe(env: Environment, runner: Runner | None) -> dict[str, Any]:
     job = job_for(env, runner, Parts())
     steps, plan = preview(job.env, job.runner, job.parts)
-    tied, mask = list(job.tied_hosts), job.mask
+    tied, mask = list(job.linked_hosts), job.mask
     role = "alone" if len(tied) == 1 else "leader" if env.current_host == tied[0] else "follower"
     link = {"link": job.link_port} if role == "leader" else {}
     commands = [*(("step", step) for step in steps), *plan.commands()]

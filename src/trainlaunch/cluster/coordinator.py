@@ -13,23 +13,21 @@ from typing import Sequence
 from trainlaunch.cluster import messages as m
 from trainlaunch.cluster.slots import odd_host
 from trainlaunch.cluster.watchdog import Survivors, Watchdog
-from trainlaunch.diagnosis.culprit import (
-    after_early_exit,
-    after_vanishing,
-    is_hardware_fault,
-    with_early_exit,
-)
-from trainlaunch.model.outcome import CERTAIN, VICTIM, Failure
+from trainlaunch.diagnosis.cause import LAUNCHER_SECONDS, doubt_about
+from trainlaunch.diagnosis.main_work import with_verdicts
+from trainlaunch.diagnosis.wording import explain, who_had_left
+from trainlaunch.model.facts import ChildReport, Exit, Fact, Role, Task
+from trainlaunch.model.outcome import Doubt, Failure, Kind, Sign
 from trainlaunch.model.settings import Settings
 
 # How long a report that looks like an echo waits for its cause to come in.
 DOUBT_SECONDS = 1.5
 # Hosts kill their own tasks when the grace ends. This is their time to say so.
 REPORT_SECONDS = 5
-# A script that outlives a rank's exception by this long has dealt with it.
-SUSPECT_SECONDS = 40
 # How long a job that has failed for good waits for a host that is cut off.
 PARTITION_SECONDS = 10
+# Of the ranks that have failed below their tasks, the likeliest causes are kept.
+_MOST_SUSPECTS = 64
 
 
 def partition_patience(settings: Settings, restarts: int) -> float:
@@ -39,42 +37,64 @@ def partition_patience(settings: Settings, restarts: int) -> float:
     return PARTITION_SECONDS
 
 
+def no_model(where: str) -> str:
+    return f"saved no model on {where}, so there is none to deploy"
+
+
 @dataclass
 class _Attempt:
+    """What the coordinator knows of one run of the plan."""
+
     #: The hosts that are not done.
     busy: set[str]
     watchdog: Watchdog
     survivors: Survivors
     ready: dict[str, m.Ready] = field(default_factory=dict)
-    started: bool = False
+    started_at: float | None = None
+    #: The likeliest cause so far, and the facts that it rests on.
     cause: Failure | None = None
+    facts: tuple[Fact, ...] = ()
+    #: Some host has failed before its script could start, which no restart mends.
+    has_failed_to_start: bool = False
     #: When the verdict is given, whatever is still unknown.
     deadline: float = math.inf
     failed_at: float = math.inf
-    suspect: Failure | None = None
-    suspected_at: float = -math.inf
-    vanished: tuple[str, m.Vanished] | None = None
-    vanished_at: float = -math.inf
-    #: The first task or rank to exit 0, with its host and the time.
-    first_left: tuple[str, m.Left, float] | None = None
+    #: Ranks that have failed below their tasks, and those of them that were started over SSH.
+    suspects: list[Exit] = field(default_factory=list)
+    hosted: list[Exit] = field(default_factory=list)
+    #: The first task or rank to exit 0.
+    first_left: Exit | None = None
     ranks_left: set[int | None] = field(default_factory=set)
+    have_all_left: bool = False
     may_have_model: bool = False
-    has_hung: bool = False
     hardware_fault: Failure | None = None
     #: What the hosts have reported after a stop.
     saved: dict[str, int] = field(default_factory=dict)
+    has_saved: bool = False
     ranks: int = 0
     world_size: int = 0
 
 
 class Coordinator:
-    def __init__(self, hosts: Sequence[str], settings: Settings) -> None:
+    """Hears from every tied host, and decides for them all.
+
+    Loosely tied hosts come and go: each counts from ``admit`` until it succeeds or is lost.
+    """
+
+    def __init__(self, hosts: Sequence[str], settings: Settings, *, is_loose: bool = False) -> None:
         self.verdict: m.Verdict | None = None
-        self._hosts = hosts
-        self._settings = settings
+        #: Nothing is decided before this time, because more hosts may yet be admitted.
+        self.open_until = -math.inf
+        self._hosts, self._leader = list(hosts), hosts[0]
+        self._settings, self._is_loose = settings, is_loose
         self._lost: set[str] = set()
+        #: Under a loose tie: some host has gone, and the last to be lost, with the time.
+        self._is_incomplete = False
+        self._last_lost: tuple[Failure, float] | None = None
         self._stop: m.Stop | None = None
         self._restart: m.Restart | None = None
+        #: The failure that led to the first restart, be that ours or a launcher's.
+        self._first_failure: Failure | None = None
         #: Hosts that are still ending the failed attempt. What they report of it is stale.
         self._clearing: set[str] = set()
         self._attempt = self._new_attempt()
@@ -86,52 +106,74 @@ class Coordinator:
 
     @property
     def started(self) -> bool:
-        return self._attempt.started
+        return self._attempt.started_at is not None
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether a silent host would now hold the others up."""
+        return bool(self._attempt.cause or self._stop or self._clearing)
 
     def awaited(self) -> list[str]:
         if self.started:
             return [host for host in self._hosts if host in self._attempt.busy]
         return [host for host in self._hosts if host not in self.ready]
 
+    def admit(self, host: str) -> None:
+        self._hosts.append(host)
+        self._attempt.busy.add(host)
+
+    def take_over(self, restart: m.Restart | None, *, is_cleared: bool) -> None:
+        """Goes on from where another coordinator was, for this host alone."""
+        self._restart, self._first_failure = restart, restart.cause if restart else None
+        self._clearing = set() if is_cleared else {self._leader}
+
     def receive(self, host: str, message: m.ToCoordinator, now: float) -> list[m.ToHosts]:
-        if self.verdict:
+        if self.verdict or (self._is_loose and host not in self._hosts):
             return []
         if isinstance(message, m.StopRequested):
             self._begin_stop(message.signal, now)
+        elif self._is_loose and isinstance(message, m.Done) and not message.stopping:
+            self._news += [m.LeaderDone()] if host == self._leader else []
+            self._dismiss(host)
         elif host not in self._clearing:
             self._hear(host, message, now)
         elif isinstance(message, m.Cleared):
-            self._clearing.remove(host)
-            if not self._clearing:
-                self._news.append(m.AllCleared())
+            self._cleared(host)
         return self.tick(now)
 
     def lose(self, failure: Failure, now: float) -> list[m.ToHosts]:
         """The host that the failure names will say nothing more."""
-        self._lost.add(failure.host)
-        self._attempt.busy.discard(failure.host)
-        self._clearing.discard(failure.host)
+        host = failure.host
+        if self._is_loose:
+            # That fails nothing, but may explain what fails next.
+            if host in self._hosts:
+                self._last_lost = failure.replace(doubt=Doubt.VANISHED), now
+            self._dismiss(host)
+            return self.tick(now)
+        self._lost.add(host)
+        self._attempt.busy.discard(host)
+        self._clearing.discard(host)
         if self._stop and not self.verdict:
-            self._saved(failure.host, 0)
+            self._saved(host, 0)
         return self.suspect_host(failure, now)
 
     def suspect_host(self, failure: Failure, now: float) -> list[m.ToHosts]:
         """The link has something against a host, which may yet be heard from."""
-        self._record(failure, now)
+        self._record([failure], now)
         return self.tick(now)
 
     def note_unreachable(self, suspicions: Sequence[Failure], now: float) -> None:
         """While a host is cut off, a doubtful failure waits: that host may know the cause."""
         attempt = self._attempt
-        if not (suspicions and attempt.cause) or self._stop:
+        if not (suspicions and attempt.cause) or self._stop or self._is_loose:
             return
         if now - attempt.failed_at < partition_patience(self._settings, self._restarts):
             attempt.deadline = now + DOUBT_SECONDS
         else:
-            self._record(suspicions[0], now)
+            self._record(suspicions[:1], now)
 
     def tick(self, now: float) -> list[m.ToHosts]:
-        if not self.verdict:
+        if not self.verdict and self._hosts:
             self._watch(now)
             if self._is_decided(now):
                 self._decide(now)
@@ -144,30 +186,49 @@ class Coordinator:
 
     @property
     def _may_restart(self) -> bool:
-        return self._restarts < self._settings.max_restarts and not (self._stop or self._lost)
+        attempt, cause = self._attempt, self._attempt.cause
+        is_spent = self._restarts >= self._settings.max_restarts
+        # Ranks would wait in vain for those of a host that has gone.
+        needs_all = cause and (cause.rank is not None or cause.doubt > Doubt.POSSIBLE_ECHO)
+        is_short = self._lost or (self._is_incomplete and needs_all)
+        return not (is_spent or is_short or self._stop or attempt.has_failed_to_start)
 
     def _new_attempt(self) -> _Attempt:
         hosts = self._hosts
         return _Attempt(set(hosts), Watchdog(hosts, self._settings), Survivors(hosts))
 
+    def _dismiss(self, host: str) -> None:
+        self._is_incomplete = True
+        if host in self._hosts:
+            self._hosts.remove(host)
+            self._attempt.busy.discard(host)
+            self._cleared(host)
+            if self._stop and not self.verdict:
+                self._saved(host, 0)
+
+    def _cleared(self, host: str) -> None:
+        if host in self._clearing:
+            self._clearing.remove(host)
+            if not self._clearing:
+                self._news.append(m.AllCleared())
+
     def _hear(self, host: str, message: m.ToCoordinator, now: float) -> None:
         attempt = self._attempt
         if isinstance(message, m.KeyOffered):
-            if host == self._hosts[0]:
+            if host == self._leader:
                 self._news.append(m.LeaderKey(message.key))
         elif isinstance(message, m.Ready):
-            attempt.ready[host] = message
-            if message.is_awaited and host == self._hosts[0]:
-                self._news.append(m.LeaderReady())
-            everyone = len(attempt.ready) == len(self._hosts)
-            if everyone and not (attempt.started or attempt.cause or self._stop):
-                self._start(now)
+            self._ready(host, message, now)
         elif isinstance(message, m.Done):
             self._done(host, message)
         elif isinstance(message, m.Failed):
-            self._record(message.failure, now)
-            if attempt.started and not (self._stop or self._lost):
-                self._news += attempt.survivors.failed(message.failure, now)
+            facts = [
+                fact.shifted(now) if isinstance(fact, Exit) else fact for fact in message.facts
+            ]
+            attempt.has_failed_to_start |= host not in attempt.ready
+            failure = self._record(facts, now)
+            if self.started and not (self._stop or self._lost):
+                self._news += attempt.survivors.failed(failure, now)
         elif isinstance(message, m.RuleBroken):
             self._stop_and_fail(message.failure, "A line matches fail_pattern", now)
         elif isinstance(message, m.RankDying):
@@ -175,14 +236,10 @@ class Coordinator:
         elif isinstance(message, m.Stacks) and message.after_failure:
             attempt.survivors.receive(host, message, now)
         elif isinstance(message, m.Suspected):
-            if message.failure.doubt < VICTIM and not self._suspect(now):
-                attempt.suspect, attempt.suspected_at = message.failure, now
-        elif isinstance(message, m.Vanished):
-            if now - attempt.vanished_at > SUSPECT_SECONDS:
-                attempt.vanished, attempt.vanished_at = (host, message), now
+            self._suspect(message.ended.shifted(now), now, is_hosted=message.is_hosted)
         elif isinstance(message, m.Retried):
-            attempt.suspect = attempt.first_left = None
-            attempt.vanished_at = -math.inf
+            self._first_failure = self._first_failure or message.first
+            attempt.suspects, attempt.hosted, attempt.first_left = [], [], None
             attempt.ranks_left.clear()
         elif isinstance(message, m.Left):
             self._left(host, message, now)
@@ -193,22 +250,42 @@ class Coordinator:
         else:
             raise TypeError(f"the coordinator did not expect {message!r} from {host}")
 
-    def _start(self, now: float) -> None:
+    def _ready(self, host: str, ready: m.Ready, now: float) -> None:
+        attempt = self._attempt
+        attempt.ready[host] = ready
+        if self._is_loose:
+            # Each host starts by itself.
+            attempt.started_at = now
+            return
+        if ready.is_awaited and host == self._leader:
+            self._news.append(m.LeaderReady())
+        if len(attempt.ready) < len(self._hosts) or self.started or attempt.cause or self._stop:
+            return
         if odd := odd_host({host: self.ready[host] for host in self._hosts}):
-            self._record(odd, now)
+            self._record([odd], now)
         else:
-            self._attempt.started = True
+            attempt.started_at = now
             self._news.append(m.Start())
 
     def _left(self, host: str, left: m.Left, now: float) -> None:
         attempt = self._attempt
-        # A victim's report can overtake this one, but not by much.
-        if not attempt.first_left and now < attempt.failed_at + DOUBT_SECONDS / 3:
-            attempt.first_left = host, left, now
         if left.world_size:
             attempt.ranks_left.add(left.rank)
             if len(attempt.ranks_left) == left.world_size:
+                attempt.have_all_left = True
                 self._news.append(m.AllRanksLeft())
+        # A victim's report can overtake this one, but not by much.
+        if not attempt.first_left and now < attempt.failed_at + DOUBT_SECONDS / 3:
+            attempt.first_left = Exit(host, left.name, 0, 0, Role.RANK, left.rank, time=now)
+
+    def _suspect(self, ended: Exit, now: float, *, is_hosted: bool) -> None:
+        attempt = self._attempt
+        if is_hosted and len(attempt.hosted) < _MOST_SUSPECTS:
+            attempt.hosted.append(ended)
+        recent = [one for one in attempt.suspects if now - one.time < LAUNCHER_SECONDS]
+        attempt.suspects = sorted([*recent, ended], key=doubt_about)[:_MOST_SUSPECTS]
+        if attempt.cause:
+            self._record([], now)
 
     def _begin_stop(self, number: int, now: float) -> None:
         if self._stop:
@@ -220,11 +297,11 @@ class Coordinator:
         self._news.append(self._stop)
 
     def _saved(self, host: str, processes: int) -> None:
-        saved = self._attempt.saved
-        if host not in saved:
-            saved[host] = processes
-            if saved.keys() | self._lost == set(self._hosts):
-                self._news.append(m.AllSaved(sum(saved.values())))
+        attempt = self._attempt
+        attempt.saved.setdefault(host, processes)
+        if not attempt.has_saved and attempt.saved.keys() | self._lost >= set(self._hosts):
+            attempt.has_saved = True
+            self._news.append(m.AllSaved(sum(attempt.saved.values())))
 
     def _done(self, host: str, done: m.Done) -> None:
         attempt = self._attempt
@@ -233,94 +310,73 @@ class Coordinator:
             attempt.may_have_model |= done.may_have_model
             attempt.ranks += done.ranks
             attempt.world_size = max(attempt.world_size, done.world_size)
-            if host == self._hosts[0] and attempt.busy and not self._stop:
+            if host == self._leader and attempt.busy and not self._stop:
                 self._news.append(m.LeaderDone())
 
-    def _record(self, failure: Failure, now: float) -> None:
+    def _record(self, facts: Sequence[Fact], now: float) -> Failure:
+        """Weighs new facts against those so far. Returns the likeliest cause."""
         attempt = self._attempt
-        if attempt.cause is None or failure.doubt < attempt.cause.doubt:
-            attempt.cause = failure
+        if any(Sign.HARDWARE in fact.signs for fact in facts):
+            attempt.hardware_fault = explain(facts)[0]
+        # What a host says with a task's end replaces what it has said of the same process before.
+        known = {_identity(fact): fact for fact in (*attempt.suspects, *attempt.facts, *facts)}
+        attempt.cause, attempt.facts = explain(list(known.values()))
         attempt.failed_at = min(attempt.failed_at, now)
-        if is_hardware_fault(failure):
-            attempt.hardware_fault = failure
         if not self._stop:
             attempt.deadline = min(attempt.deadline, now + DOUBT_SECONDS)
-
-    def _suspect(self, now: float) -> Failure | None:
-        is_recent = now - self._attempt.suspected_at < SUSPECT_SECONDS
-        return self._attempt.suspect if is_recent else None
-
-    def _likeliest_cause(self, now: float) -> Failure | None:
-        attempt, suspect = self._attempt, self._suspect(now)
-        cause = attempt.cause
-        if not cause or cause.phase != "run":
-            return cause
-        if suspect and cause.doubt != CERTAIN:
-            return suspect.replace(details=f"{suspect.details}\nThen {cause.reason}".lstrip("\n"))
-        if attempt.vanished and now - attempt.vanished_at < SUSPECT_SECONDS and not self._stop:
-            host, rank = attempt.vanished
-            return after_vanishing(cause, host, rank.name, rank.rank, self._hosts)
-        return cause
+        return attempt.cause
 
     def _watch(self, now: float) -> None:
         attempt = self._attempt
         finding = attempt.watchdog.tick(now)
         if isinstance(finding, m.Note):
             self._news.append(finding)
-        elif finding and attempt.started and attempt.busy and not (self._stop or attempt.cause):
-            attempt.has_hung = True
+        elif finding and self.started and attempt.busy and not (self._stop or attempt.cause):
             if attempt.first_left:
-                host, left, _ = attempt.first_left
-                finding = with_early_exit(finding, host, left.name, left.rank)
+                note = who_had_left(attempt.first_left)
+                finding = finding.replace(details=f"{note}\n{finding.details}")
             if self._settings.restart_on_hang and self._may_restart:
-                self._record(finding, now)
+                self._record([finding], now)
             else:
                 self._stop_and_fail(finding, "The job hangs", now)
 
     def _stop_and_fail(self, failure: Failure, what: str, now: float) -> None:
         if not self._attempt.cause:
             self._news.append(m.Note(f"{what}: {failure.summary}"))
-        self._record(failure, now)
+        self._record([failure], now)
         self._begin_stop(int(signal.SIGTERM), now)
 
     def _is_decided(self, now: float) -> bool:
-        attempt, cause = self._attempt, self._likeliest_cause(now)
-        if attempt.survivors.holds_up(cause, now):
+        attempt, cause = self._attempt, self._attempt.cause
+        if attempt.survivors.holds_up(cause, now) or now < self.open_until:
+            return False
+        if cause and self.started and self._may_restart and set(self._hosts) - set(self.ready):
+            # A restart must not cut the install of a loosely tied host short.
             return False
         # During a stop one rank's failure must not cut another's checkpoint short.
-        is_saving = self._stop and attempt.started
-        if cause and cause.doubt == CERTAIN and not is_saving:
+        is_saving = self._stop and self.started
+        is_alone = any(
+            isinstance(f, Exit) and f.task and not f.task.has_peers for f in attempt.facts
+        )
+        if cause and not is_saving and (is_alone or not cause.doubt):
             return True
         # The hosts that a victim waits on are not done, so this cannot cut the doubt short.
         return not attempt.busy or now >= attempt.deadline
 
     def _decide(self, now: float) -> None:
-        attempt, cause = self._attempt, self._likeliest_cause(now)
-        if self._restart and self._stop and not attempt.started:
+        attempt = self._attempt
+        if self._restart and self._stop and not self.started:
             # The stop has only kept the failure from being mended.
-            cause = self._restart.cause
-        elif not cause and attempt.busy:
-            cause = Failure(self.awaited()[0], "did not finish within stop_grace")
-        elif not cause and self._stop and attempt.ranks < attempt.world_size:
-            summary = "stopped before every rank had started, or restarted after a failure"
-            cause = Failure(self._hosts[0], summary, exit_code=128 + self._stop.signal)
-        elif not (cause or self._stop or attempt.may_have_model):
-            cause = self._miss_model()
-        elif cause and attempt.first_left and not self._stop:
-            host, left, time = attempt.first_left
-            if not left.world_size or len(attempt.ranks_left) < left.world_size:
-                cause = after_early_exit(cause, host, left.name, left.rank, now - time)
-        if cause and not attempt.has_hung:
-            cause = attempt.survivors.add_to(cause, now, after_stop=bool(self._stop))
-        if cause and self._restart and not (attempt.started or self._stop):
-            before = f"Before that, {self._restart.cause.reason}"
-            cause = cause.replace(details=f"{cause.details}\n{before}".lstrip("\n"))
-        is_mendable = cause and cause.phase == "run" and attempt.started and self._may_restart
+            cause: Failure | None = self._restart.cause
+        else:
+            cause = self._final_cause(now)
+        is_mendable = cause and cause.phase == "run" and self.started and self._may_restart
         if is_mendable and attempt.hardware_fault:
             is_mendable, cause = False, attempt.hardware_fault
             repair = "SageMaker repairs an instance only once the job has failed"
             self._news.append(m.Note(f"No restart after a GPU hardware fault: {repair}"))
         if cause and is_mendable:
+            self._first_failure = self._first_failure or cause
             self._restart = m.Restart(self._restarts + 1, cause)
             self._clearing = set(self._hosts)
             self._attempt = self._new_attempt()
@@ -329,13 +385,47 @@ class Coordinator:
             self.verdict = m.Verdict(cause is None, cause, bool(self._stop))
             self._news.append(self.verdict)
 
-    def _miss_model(self) -> Failure | None:
-        where = self._hosts[0] if len(self._hosts) == 1 else "any host"
-        text = f"saved no model on {where}, so there is none to deploy"
+    def _final_cause(self, now: float) -> Failure | None:
+        attempt = self._attempt
+        facts = list(attempt.facts or self._unreported(now))
+        if not facts:
+            return None
+        if attempt.first_left and not (self._stop or attempt.have_all_left):
+            facts.append(attempt.first_left)
+        if self._last_lost and now - self._last_lost[1] < LAUNCHER_SECONDS:
+            facts.append(self._last_lost[0])
+        attempt.cause = explain(facts)[0]
+        places = attempt.survivors.places(attempt.cause, now, after_stop=bool(self._stop))
+        # A restart that cannot begin has failed because of the last failure, and not the first.
+        earlier = self._first_failure if self.started or not self._restart else self._restart.cause
+        return explain(facts, places=places, earlier=earlier)[0]
+
+    def _unreported(self, now: float) -> Sequence[Fact]:
+        """The failure of a job in which no host has reported one, if there is any."""
+        attempt = self._attempt
+        if attempt.busy:
+            summary = "did not finish within stop_grace"
+            return [Failure(self.awaited()[0], summary, kind=Kind.STOP_OVERDUE)]
+        if self._stop and attempt.ranks < attempt.world_size:
+            summary = "stopped before every rank had started, or restarted after a failure"
+            return [
+                Failure(self._leader, summary, exit_code=128 + self._stop.signal, kind=Kind.STOP)
+            ]
+        exits = with_verdicts(attempt.hosted, attempt.started_at or now, now)
+        if not self._settings.trust_exit_status and any(one.is_main_work for one in exits):
+            reports = tuple(ChildReport(rank=one.rank) for one in exits if one.is_main_work)
+            script = Exit(self._leader, "The script", 0, 0, time=exits[0].time, children=reports)
+            return [script.replace(task=Task(has_remote_ranks=True)), *exits]
+        if self._stop or attempt.may_have_model:
+            return []
+        text = no_model(self._leader if len(self._hosts) == 1 else "any host")
         if self._settings.require_model:
+            summary = f"the script {text} (require_model)"
             remedy = "Save it in the folder that SM_MODEL_DIR names."
-            return Failure(
-                self._hosts[0], f"the script {text} (require_model)", remedy, phase="end"
-            )
+            return [Failure(self._leader, summary, remedy, phase="end", kind=Kind.NO_MODEL)]
         self._news.append(m.Note(f"The script {text}"))
-        return None
+        return []
+
+
+def _identity(fact: Fact) -> object:
+    return (fact.host, fact.pid, fact.rank) if isinstance(fact, Exit) else fact

@@ -12,7 +12,8 @@ from trainlaunch.cluster import link, names, wire
 from trainlaunch.cluster import messages as m
 from trainlaunch.cluster.coordinator import REPORT_SECONDS, partition_patience
 from trainlaunch.cluster.link import Connection, Link, Tie
-from trainlaunch.model.outcome import Failure
+from trainlaunch.cluster.loose import Fallback
+from trainlaunch.model.outcome import Failure, Kind
 
 _CONNECT_SECONDS = 1
 _CHALLENGE_SECONDS = 5
@@ -47,6 +48,11 @@ class Follower(Link):
         self._join_by = tie.settings.join_timeout
         self._redial_by = math.inf
         self._restarts = 0
+        self._fallback = Fallback(tie.current_host, tie.settings) if tie.is_loose else None
+
+    @property
+    def _is_alone(self) -> bool:
+        return bool(self._fallback and self._fallback.is_alone)
 
     def waiting_for(self) -> str:
         if not self._current:
@@ -54,6 +60,11 @@ class Follower(Link):
         return "the other hosts to " + ("finish" if self._started else "be ready")
 
     def on_own_message(self, message: m.ToCoordinator) -> None:
+        if self._fallback:
+            self._pass_on(self._fallback.said(message, self.now))
+            if self._fallback.is_alone:
+                return
+            self.next_tick = self.now
         self._said.append(message)
         if self._current:
             self._current.send({**wire.to_frame(message), "n": len(self._said) - 1})
@@ -79,15 +90,13 @@ class Follower(Link):
         elif isinstance(message, m.Restart):
             self._started, self._patience = False, self.tie.silence_limit
             self._restarts = message.number
-        elif isinstance(message, m.Verdict):
-            self.finished = True
-        self.deliver(message)
+        self._pass_on(self._fallback.heard(message) if self._fallback else [message])
 
     def on_end(self, connection: Connection, error: wire.WireError | None) -> None:
         if connection is self._attempt:
             self._try_again(str(error or "it closed the connection"))
         elif error:
-            self._give_up(Failure(self._leader, f"lost this host: {error}"))
+            self._give_up(link.garbled(self._leader, error))
         elif connection.was_reset:
             self._needs_connection, self._redial_by = True, self.now + link.REDIAL_SECONDS
             self.next_tick = self.now
@@ -96,8 +105,15 @@ class Follower(Link):
 
     def on_tick(self) -> float:
         silence = self.now - self._heard
-        if not self._current and self.now >= self._join_by:
+        is_held_up = self._fallback and self._fallback.awaits_answer
+        if self._fallback and self._is_alone:
+            self._pass_on(self._fallback.tick(self.now))
+        elif not self._current and self.now >= (
+            link.LINGER_SECONDS if is_held_up else self._join_by
+        ):
             self._give_up(self._never_joined())
+        elif self._current and is_held_up and silence > link.QUIET_SECONDS:
+            self._give_up(self.tie.silent(self._leader, timed_out=False))
         elif self.now >= self._redial_by:
             self._give_up(link.closed(self._leader))
         elif self._current and silence > self._patience:
@@ -117,9 +133,21 @@ class Follower(Link):
         return link.PING_SECONDS
 
     def _give_up(self, failure: Failure) -> None:
-        if not self.finished:
+        if self.finished or self._is_alone:
+            return
+        if self._fallback:
+            lost = failure if self._current else None
+            for connection in filter(None, (self._current, self._attempt)):
+                self.drop(connection)
+            self._pass_on(self._fallback.go_alone(lost, self.now))
+        else:
             self.finished = True
             self.deliver(m.LinkLost(failure))
+
+    def _pass_on(self, news: list[m.ToHosts]) -> None:
+        for message in news:
+            self.finished |= isinstance(message, m.Verdict)
+            self.deliver(message)
 
     def _never_joined(self) -> Failure:
         limit = self.tie.settings.join_timeout
@@ -130,6 +158,7 @@ class Follower(Link):
             + (f" within {limit:g} s (join_timeout)" if timed_out else "")
             + f": {self._obstacle}",
             "Check that it started, and that the security group admits its own members.",
+            kind=Kind.LOST_HOST,
         )
 
     def _dial(self) -> tuple[socket.socket, str] | str:
@@ -168,7 +197,7 @@ class Follower(Link):
             self._give_up(link.closed(self._leader))
         elif isinstance(result, str):
             self._try_again(result)
-        elif self.finished:
+        elif self.finished or self._is_alone:
             result[0].close()
         else:
             self._attempt = Connection(*result, self.now)
@@ -211,6 +240,8 @@ class Follower(Link):
         else:
             if self._current:
                 self.drop(self._current)
+            else:
+                self._received = wire.field(frame, "n", int)
             self._current, self._attempt, self._heard = connection, None, self.now
             self._needs_connection, self._retry_seconds = False, _FIRST_RETRY_SECONDS
             self._redial_by = math.inf

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from typing import Sequence
 
 from trainlaunch.cluster.follower import Follower
@@ -10,11 +11,23 @@ from trainlaunch.cluster.link import Deliver, Link, Tie
 from trainlaunch.model.environment import Environment
 from trainlaunch.model.errors import LaunchError
 
+log = logging.getLogger("trainlaunch")
 
-def join(env: Environment, hosts: Sequence[str], port: int, deliver: Deliver) -> Link:
-    secret, job = job_secret(env) if len(hosts) > 1 else "", env.job_name or ""
-    tie = Tie(hosts, env.current_host, port, env.settings, job, secret, env.network)
-    link = Leader(tie, deliver) if env.current_host == hosts[0] else Follower(tie, deliver)
+
+def join(
+    env: Environment, hosts: Sequence[str], port: int, deliver: Deliver, *, is_loose: bool = False
+) -> Link:
+    tie = Tie(
+        hosts, env.current_host, port, env.settings, env.job_name or "", "", env.network, is_loose
+    )
+    try:
+        tie = tie.replace(secret=job_secret(env) if len(hosts) > 1 else "")
+        link = Leader(tie, deliver) if env.current_host == hosts[0] else Follower(tie, deliver)
+    except LaunchError as error:
+        if not is_loose:
+            raise
+        log.info("This host goes on without the others. %s", error)
+        link = Leader(tie.replace(hosts=[env.current_host]), deliver)
     link.start()
     return link
 

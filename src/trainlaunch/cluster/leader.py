@@ -14,7 +14,7 @@ from trainlaunch.cluster.coordinator import PARTITION_SECONDS, Coordinator
 from trainlaunch.cluster.link import Connection, Link, Tie
 from trainlaunch.cluster.messages import Member, Start, ToCoordinator, ToHosts, Verdict
 from trainlaunch.model.errors import LaunchError, setting_key
-from trainlaunch.model.outcome import Failure
+from trainlaunch.model.outcome import Failure, Kind
 
 _HANDSHAKE_SECONDS = 15
 # Strangers must not use up our file descriptors.
@@ -33,11 +33,16 @@ class _Peer:
 
 
 class Leader(Link):
+    """Admits the followers, and carries messages between them and the coordinator."""
+
     def __init__(self, tie: Tie, deliver: link.Deliver) -> None:
         self._listener = _listen(tie) if len(tie.hosts) > 1 else None
         super().__init__(tie, deliver)
         self._job = tie.job
-        self._coordinator = Coordinator(tie.hosts, tie.settings)
+        members = tie.hosts[:1] if tie.is_loose else tie.hosts
+        self._coordinator = Coordinator(members, tie.settings, is_loose=tie.is_loose)
+        if tie.is_loose and self._listener:
+            self._coordinator.open_until = link.LINGER_SECONDS
         self._absent = dict.fromkeys(tie.hosts[1:], "")
         self._peers: dict[str, _Peer] = {}
         self._handshakes: dict[Connection, None] = {}
@@ -77,7 +82,7 @@ class Leader(Link):
         if connection in self._handshakes:
             self._refuse(connection, str(error or ""), final=True)
         elif error:
-            self._lose(Failure(connection.host, f"lost this host: {error}"))
+            self._lose(link.garbled(connection.host, error))
         elif connection.was_reset:
             self._peers[connection.host].redial_by = self.now + link.REDIAL_SECONDS
             self.next_tick = self.now
@@ -91,8 +96,11 @@ class Leader(Link):
         unreachable = []
         for host, peer in list(self._peers.items()):
             silence = self.now - peer.heard
+            holds_up = self.tie.is_loose and self._coordinator.is_waiting
             if silence > self.tie.silence_limit:
                 self._lose(self.tie.silent(host))
+            elif holds_up and silence > link.QUIET_SECONDS:
+                self._lose(self.tie.silent(host, timed_out=False))
             elif self.now >= peer.redial_by:
                 self._lose(link.closed(host))
             else:
@@ -101,12 +109,17 @@ class Leader(Link):
                     unreachable.append(self.tie.silent(host, timed_out=False))
         self._coordinator.note_unreachable(unreachable, self.now)
         if self._absent and self.now >= self.tie.settings.join_timeout:
-            self._suspect(self._never_joined())
+            if not self.tie.is_loose:
+                self._suspect(self._never_joined())
             self._absent.clear()
         self._announce(self._coordinator.tick(self.now))
         waited = self.now - self._decided_at
         self.finished |= waited >= (self._patience if self._peers else 0) + link.LINGER_SECONDS
         return link.PING_SECONDS
+
+    def on_leaving(self) -> None:
+        # After a verdict, the followers hang up as soon as they have it.
+        self.finished |= not (self._coordinator.verdict and self._peers)
 
     def on_finished(self) -> None:
         for peer in self._peers.values():
@@ -126,7 +139,8 @@ class Leader(Link):
             elif isinstance(message, Verdict):
                 # A follower that misses the verdict would blame us, so sit out a short partition.
                 long = self.tie.settings.peer_timeout or 60
-                self._patience = long if message.succeeded else PARTITION_SECONDS
+                if not self.tie.is_loose:
+                    self._patience = long if message.succeeded else PARTITION_SECONDS
                 self._decided_at = self.now - link.PING_SECONDS
             self.deliver(message)
         # Followers hang up when they have the verdict.
@@ -151,6 +165,7 @@ class Leader(Link):
             "\n".join(refusals[:3])
             or f"Check that they started, that their names resolve, and that the security group "
             f"admits its own members on port {self.tie.port}.",
+            kind=Kind.LOST_HOST,
         )
 
     def _accept(self) -> None:
@@ -219,14 +234,23 @@ class Leader(Link):
         elif connection.host in self._absent:
             del self._absent[connection.host]
             self._peers[connection.host] = _Peer(connection, self.now)
+            if self.tie.is_loose:
+                self._coordinator.admit(connection.host)
+                if not self._absent:
+                    self._coordinator.open_until = 0
         else:
             self._refuse(
                 connection, f"another launcher has joined as {connection.host}", final=True
             )
             return
         self._end_handshake(connection)
-        for frame in ({"type": "welcome"}, *self._said):
+        for frame in ({"type": "welcome", "n": self._first_for_newcomer()}, *self._said):
             connection.send(frame)
+
+    def _first_for_newcomer(self) -> int:
+        """A loosely tied host has had no part in the restarts before it joined."""
+        ends = (frame["n"] for frame in self._said if frame["type"] in ("Stop", "Verdict"))
+        return int(next(ends, len(self._said))) if self.tie.is_loose else 0
 
     def _refuse(self, connection: Connection, why: str, *, final: bool = False) -> None:
         if why:

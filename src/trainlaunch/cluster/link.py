@@ -19,10 +19,11 @@ from typing import Callable, Sequence, TypeVar, Union
 
 from trainlaunch.cluster import wire
 from trainlaunch.cluster.messages import LinkLost, ToCoordinator, ToHosts
-from trainlaunch.model.outcome import CERTAIN, CIRCUMSTANCE, Failure
+from trainlaunch.model.outcome import Doubt, Failure, Kind
 from trainlaunch.model.platform import Network
 from trainlaunch.model.record import Record
 from trainlaunch.model.settings import Settings
+from trainlaunch.system.threads import run_beside
 
 T = TypeVar("T")
 Deliver = Callable[[Union[ToHosts, LinkLost]], None]
@@ -37,7 +38,8 @@ QUIET_SECONDS = 2.5
 UNREACHABLE_SECONDS = 1.25
 # How long a follower has to come back after its connection was reset.
 REDIAL_SECONDS = 3.5
-# How long a host that knows the job has failed stays to tell those that have not joined.
+# How long a host that knows the job has failed stays to tell those that have not joined. Under a
+# loose tie, how long after its start a host waits for the others before it decides anything alone.
 LINGER_SECONDS = 3
 
 _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
@@ -54,6 +56,8 @@ class Tie(Record):
     job_name: str = ""
     secret: str = field(default="", repr=False)
     network: Network = field(default_factory=Network)
+    #: See ``loose.py``.
+    is_loose: bool = False
 
     @property
     def job(self) -> str:
@@ -67,15 +71,22 @@ class Tie(Record):
     def silent(self, host: str, *, timed_out: bool = True) -> Failure:
         limit = f" for {self.settings.peer_timeout:g} s (peer_timeout)" if timed_out else ""
         summary = f"lost this host: it has not answered{limit}. It froze or its network is cut"
-        return Failure(host, summary, phase="link", doubt=CERTAIN if timed_out else CIRCUMSTANCE)
+        doubt = Doubt.NONE if timed_out else Doubt.UNEXPLAINED
+        return Failure(host, summary, phase="link", kind=Kind.LOST_HOST, doubt=doubt)
 
 
 def closed(host: str) -> Failure:
     summary = "lost this host: its connection closed. Its launcher or container was killed"
-    return Failure(host, summary, phase="link")
+    return Failure(host, summary, phase="link", kind=Kind.LOST_HOST)
+
+
+def garbled(host: str, error: wire.WireError) -> Failure:
+    return Failure(host, f"lost this host: {error}", phase="link", kind=Kind.LOST_HOST)
 
 
 class Connection:
+    """One TCP connection between a follower and the leader, which never blocks."""
+
     def __init__(self, connected: socket.socket, address: str, opened: float) -> None:
         connected.setblocking(False)
         connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -134,6 +145,9 @@ class Link:
 
     def close(self, hurry: Callable[[], bool] = lambda: True) -> None:
         """Wait until the other hosts have the verdict, or briefly once ``hurry()`` is true."""
+        if self.tie.is_loose:
+            # Whatever has been said goes out first.
+            self.soon(self.on_leaving)
         while self._thread.is_alive() and not hurry():
             self._thread.join(0.1)
         self._thread.join(LINGER_SECONDS + PING_SECONDS)
@@ -156,6 +170,10 @@ class Link:
         """Returns the seconds until the next tick."""
         raise NotImplementedError
 
+    def on_leaving(self) -> None:
+        """Under a loose tie, this host's job is over."""
+        self.finished = True
+
     def on_finished(self) -> None:
         """Close the sockets that are not in the selector."""
 
@@ -168,7 +186,7 @@ class Link:
         def run() -> None:
             self.soon(partial(then, work()))
 
-        threading.Thread(target=run, name="link-call", daemon=True).start()
+        run_beside("link-call", run)
 
     def watch(self, connection: Connection) -> None:
         reader = partial(self._read, connection)

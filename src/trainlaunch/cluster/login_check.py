@@ -12,9 +12,9 @@ import pwd
 import socket
 import sys
 
+from trainlaunch.inject import JOB_VARIABLE
+from trainlaunch.inject.control import LoginFailed, tell
 from trainlaunch.model.errors import setting_key
-from trainlaunch.standalone import JOB_VARIABLE
-from trainlaunch.standalone.control import LoginFailed, tell
 
 _SSH_ITSELF_FAILED = "255"
 _SECONDS = 2

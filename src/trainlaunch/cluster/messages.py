@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Optional, Tuple, Union
 
 from trainlaunch.diagnosis.places import Place
+from trainlaunch.model.facts import Exit, Fact
 from trainlaunch.model.outcome import Failure, Outcome
 from trainlaunch.model.record import Record
 
@@ -79,22 +80,22 @@ class Done(Record):
 
 @dataclass(frozen=True)
 class Failed(Record):
-    failure: Failure
+    """Something has happened that fails the attempt. Times are in seconds from now."""
+
+    facts: Tuple[Fact, ...]
+
+    def __post_init__(self) -> None:
+        if not any(isinstance(fact, Failure) or fact.task for fact in self.facts):
+            raise ValueError("a failure with no fact that ends the job")
 
 
 @dataclass(frozen=True)
 class Suspected(Record):
-    """A rank of the script's own launcher has raised. If the script now fails, this is why."""
+    """A rank below a task has failed, or gone without a word. If the job now fails, this is why."""
 
-    failure: Failure
-
-
-@dataclass(frozen=True)
-class Vanished(Record):
-    """A rank of the script's own launcher has gone without a word, perhaps killed."""
-
-    name: str
-    rank: Optional[int]
+    ended: Exit
+    #: The script runs on another host, and has started the rank over SSH.
+    is_hosted: bool = False
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,9 @@ class Left(Record):
 @dataclass(frozen=True)
 class Retried(Record):
     """A launcher has started a rank again, so what became of the earlier ranks is settled."""
+
+    #: The first of those to have failed.
+    first: Optional[Failure] = None
 
 
 @dataclass(frozen=True)
@@ -142,7 +146,7 @@ class StacksRequested(Record):
 
 @dataclass(frozen=True)
 class RankDying(Record):
-    """A Python that may be a rank of the script's own launcher is exiting with an error."""
+    """A rank of the script's own launcher is exiting with an error."""
 
 
 @dataclass(frozen=True)
@@ -160,7 +164,6 @@ ToCoordinator = Union[
     Done,
     Failed,
     Suspected,
-    Vanished,
     Left,
     Retried,
     Cleared,
@@ -232,6 +235,8 @@ class Inspect(Record):
     #: Then they are logged only if the reason comes to speak of them.
     after_failure: bool = False
     is_urgent: bool = False
+    #: False while the job may yet be healthy, and nobody has asked.
+    may_interrupt: bool = True
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,8 @@ import math
 from typing import Sequence
 
 from trainlaunch.cluster.messages import Inspect, Note, Quiet, Stacks, StacksRequested, ToHosts
-from trainlaunch.diagnosis import culprit
-from trainlaunch.diagnosis.places import Place, summarise, with_places
-from trainlaunch.model.outcome import CERTAIN, VICTIM, Failure
+from trainlaunch.diagnosis.places import Place, summarise
+from trainlaunch.model.outcome import Doubt, Failure, Kind, Sign
 from trainlaunch.model.settings import Settings
 
 ANSWER_SECONDS = 5
@@ -16,6 +15,7 @@ ANSWER_SECONDS = 5
 _BRIEF_SECONDS = 0.45
 # For how long stacks say something about a failure. torchrun reports one after 30 s.
 _FRESH_SECONDS = 40
+_NO_NEWS = Quiet(False, has_progressed=False)
 
 
 class Watchdog:
@@ -23,7 +23,7 @@ class Watchdog:
 
     def __init__(self, hosts: Sequence[str], settings: Settings) -> None:
         self._hosts, self._settings = hosts, settings
-        self._states = dict.fromkeys(hosts, Quiet(False, has_progressed=False))
+        self._states: dict[str, Quiet] = {}
         self._answers: dict[str, Stacks] = {}
         self._deadline: float | None = None
 
@@ -55,15 +55,15 @@ class Watchdog:
             return Note(f"Stacks: {sentence}")
         what = "progress" if self._settings.progress_pattern else "output"
         summary = f"no {what} for {getattr(self._settings, limit):g} s ({limit}): {sentence}"
-        return Failure(self._hosts[0], summary, details)
+        return Failure(self._hosts[0], summary, details, kind=Kind.HANG)
 
     @property
     def _broken_limit(self) -> str:
         """Often only one rank prints, so any host's first progress ends the start-up for all."""
-        states = self._states.values()
+        states = [self._states.get(host, _NO_NEWS) for host in self._hosts]
         if self._settings.startup_timeout and not any(state.has_progressed for state in states):
             return "startup_timeout" if all(state.is_late for state in states) else ""
-        return "hang_timeout" if all(state.quiet for state in states) else ""
+        return "hang_timeout" if states and all(state.quiet for state in states) else ""
 
 
 class Survivors:
@@ -80,13 +80,12 @@ class Survivors:
         if now - self._asked_at < _FRESH_SECONDS:
             return []
         self._asked_at = now
-        return [Inspect(after_failure=True)]
+        return [Inspect(after_failure=True, may_interrupt=False)]
 
     def failed(self, failure: Failure, now: float) -> list[ToHosts]:
-        is_timeout = culprit.may_be_timeout(failure)
-        if self._deadline > -math.inf or not (is_timeout or failure.doubt != CERTAIN):
+        if self._deadline > -math.inf or not (Sign.TIMEOUT in failure.signs or failure.doubt):
             return []
-        is_urgent = not culprit.is_collective_timeout(failure)
+        is_urgent = Sign.COLLECTIVE_TIMEOUT not in failure.signs
         self._asked_at, self._awaited = now, set(self._hosts)
         self._deadline = now + (_BRIEF_SECONDS if is_urgent else ANSWER_SECONDS)
         return [Inspect(after_failure=True, is_urgent=is_urgent)]
@@ -101,14 +100,21 @@ class Survivors:
         known += [place for place in stacks.places if place.rank not in ranks]
 
     def holds_up(self, cause: Failure | None, now: float) -> bool:
-        is_awaited = bool(self._awaited) and now < self._deadline
-        return is_awaited and bool(cause and culprit.may_be_timeout(cause))
+        """After a timeout, the rank that has failed may only have been waiting for another."""
+        is_awaited = bool(self._awaited.intersection(self._hosts)) and now < self._deadline
+        return is_awaited and bool(cause and Sign.TIMEOUT in cause.signs)
 
-    def add_to(self, cause: Failure, now: float, *, after_stop: bool) -> Failure:
-        is_telling = after_stop or cause.doubt == VICTIM or culprit.may_be_timeout(cause)
-        if not is_telling or now - self._heard_at > _FRESH_SECONDS:
-            return cause
-        others = {
+    def places(self, cause: Failure, now: float, *, after_stop: bool) -> dict[str, list[Place]]:
+        """Where the other ranks were, if that says something about this failure."""
+        is_echo = cause.doubt in (Doubt.POSSIBLE_ECHO, Doubt.ECHO)
+        is_telling = (
+            after_stop
+            or Sign.TIMEOUT in cause.signs
+            or (is_echo and cause.kind is not Kind.EARLY_EXIT)
+        )
+        if not is_telling or cause.kind is Kind.HANG or now - self._heard_at > _FRESH_SECONDS:
+            return {}
+        return {
             host: [
                 place
                 for place in self._places.get(host, ())
@@ -116,4 +122,3 @@ class Survivors:
             ]
             for host in self._hosts
         }
-        return with_places(cause, others)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import json
 from typing import Any, Dict, Iterator
 
-from trainlaunch.cluster.messages import Stacks, ToCoordinator, ToHosts
+from trainlaunch.cluster.messages import Failed, Stacks, Suspected, ToCoordinator, ToHosts
+from trainlaunch.diagnosis.wording import explain
 from trainlaunch.model import serial
 
-VERSION = 2
+VERSION = 3
 LONGEST_LINE = 1 << 16
 
 Frame = Dict[str, Any]
@@ -92,6 +93,14 @@ def field(frame: object, name: str, kind: type) -> Any:
 
 def to_frame(message: ToCoordinator | ToHosts) -> Frame:
     frame: Frame = serial.to_json(message)
+    if isinstance(message, (Failed, Suspected)) and len(json.dumps(frame)) > LONGEST_LINE - 1000:
+        # Text that is not ASCII takes up to twelve times its length.
+        if isinstance(message, Failed):
+            return to_frame(Failed((explain(message.facts)[0],)))
+        errors = tuple(error.replace(frames=error.frames[-1:]) for error in message.ended.errors)
+        return to_frame(
+            message.replace(ended=message.ended.replace(errors=errors, crash_frames=()))
+        )
     while isinstance(message, Stacks) and len(json.dumps(frame)) > LONGEST_LINE - 1000:
         del frame["places"][-1]
     return frame

@@ -15,13 +15,15 @@ class Situation:
 
     gpus: int = 0
     channels: Sequence[str] = ()
-    #: Requirements files in folders of the code, which have not been installed.
-    skipped_requirements: Sequence[str] = ()
     arguments: Sequence[str] = ()
+    #: Finds a requirements file in a folder of the code, which has not been installed.
+    find_skipped_requirements: Callable[[], str] = str
 
 
 @dataclass(frozen=True)
 class Hint:
+    """A pattern for an error's text, and what to do about that error."""
+
     pattern: str
     #: A function may return None, if the mistake is not this one after all.
     remedy: str | Callable[[re.Match[str], Situation], str | None]
@@ -44,9 +46,8 @@ def _wrong_channel(match: re.Match[str], situation: Situation) -> str | None:
 
 
 def _missing_module(match: re.Match[str], situation: Situation) -> str:
-    if not situation.skipped_requirements:
+    if not (skipped := situation.find_skipped_requirements()):
         return "Add the package that has this module to a requirements.txt at the top of the code."
-    skipped = situation.skipped_requirements[0]
     return (
         f"{skipped} was not installed, because it is not at the top of the code. "
         f"Set {setting_key('requirements')} to {skipped}."
@@ -64,9 +65,9 @@ def _negative_value(match: re.Match[str], situation: Situation) -> str | None:
     return None
 
 
-HINTS = (
+INSTALL_HINTS = (
     Hint(
-        r"^installing .*(No module named|BackendUnavailable: Cannot import)",
+        r"No module named|BackendUnavailable: Cannot import",
         "A build does not see the image's packages. If the image has that module, set the variable "
         "PIP_NO_BUILD_ISOLATION to 0, which turns this isolation off.",
     ),
@@ -82,6 +83,8 @@ HINTS = (
         "A setup.py must call setup(). If yours is empty, delete it: requirements.txt is installed "
         "without it.",
     ),
+)
+HINTS = (
     Hint(
         r"DMLC_NUM_WORKER",
         "A dist_* kvstore needs servers: enable parameter_server in the job's distribution.",
@@ -104,9 +107,9 @@ HINTS = (
         "AWS's TensorFlow container can misnumber its parameter servers. Set the variable "
         "SAGEMAKER_TRAINING_MODULE to an empty value, so that trainlaunch runs them.",
     ),
-    Hint(r"KeyError: 'SM_CHANNEL_(\w*)|No such file .*/input/data/([\w.-]+)", _wrong_channel),
+    Hint(r"KeyError: 'SM_CHANNEL_(\w*)|No such file .{0,500}/input/data/([\w.-]+)", _wrong_channel),
     Hint(r"(?m)^ModuleNotFoundError: No module named", _missing_module),
-    Hint(r"argument (-\S+): expected (one|at least one) argument", _negative_value),
+    Hint(r"argument (-\S{1,200}): expected (one|at least one) argument", _negative_value),
     Hint(
         r"(?i)address already in use|EADDRINUSE|Could not start gRPC server|bind failed",
         "A port is taken: end the program that holds it, or choose another port.",
@@ -114,10 +117,10 @@ HINTS = (
 )
 
 
-def hint_for(text: str, situation: Situation) -> str | None:
-    for hint in HINTS:
+def hint_for(text: str, situation: Situation, hints: Sequence[Hint] = HINTS) -> str:
+    for hint in hints:
         if match := re.search(hint.pattern, text):
             remedy = hint.remedy if isinstance(hint.remedy, str) else hint.remedy(match, situation)
             if remedy:
                 return remedy
-    return None
+    return ""

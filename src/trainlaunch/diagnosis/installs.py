@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import re
 
-#: Ends the log line between the two installers. Only what follows it has failed for good.
-SECOND_TRY = "so pip gets a try"
+from trainlaunch.diagnosis.tracebacks import plain_lines
 
 # The best account of a failure is in the first of these that is there.
 _ERRORS = (
@@ -36,9 +35,10 @@ _INDEX_TROUBLES = {
 }
 
 
-def install_cause(lines: list[str]) -> str:
+def install_cause(errors: str) -> str:
     """One line that starts with the real cause, which the installers often bury or misname."""
-    text = "\n".join(lines).rpartition(SECOND_TRY)[2]
+    lines = plain_lines(errors)
+    text = "\n".join(lines)
     error = _error_in(text) or (lines[-1] if lines else "")
     if "No space left on device" in text:
         return f"the disk is full. {error}"

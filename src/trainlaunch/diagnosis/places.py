@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import collections
+import os
 from dataclasses import dataclass
-from typing import Mapping, Optional, Sequence
+from typing import Container, Mapping, Optional, Sequence
 
-from trainlaunch.model.outcome import REASON_LIMIT, Failure
+from trainlaunch.model.facts import Frame
 from trainlaunch.model.record import Record
 
 _GROUPS = 6
-_OPENING = "At that moment, "
 _LONGEST_ADDITION = 350
 
 
@@ -47,26 +47,16 @@ def summarise(places: Mapping[str, Sequence[Place]]) -> tuple[str, str]:
     return _sentence(groups) or "no Python process gave its stack", "\n".join(details)
 
 
-def with_places(failure: Failure, places: Mapping[str, Sequence[Place]]) -> Failure:
-    """Adds where the other ranks were when it happened."""
-    groups = _groups(places, failure.details)
-    if not groups or has_places(failure):
-        return failure
-    addition = (_OPENING + _sentence(groups, in_the_past=True))[:_LONGEST_ADDITION]
-    lines = failure.details.splitlines()
-    # The outer frames give way, but for the first, which may be the user's only one.
-    room = REASON_LIMIT - len(failure.replace(details=addition).reason)
-    frames = [line for line in lines if line.startswith("  ")][1:]
-    while frames and sum(len(line) + 1 for line in lines) > room:
-        lines.remove(frames.pop(0))
-    return failure.replace(details="\n".join([addition, *lines]))
+def where_others_were(places: Mapping[str, Sequence[Place]], victim: Sequence[Frame]) -> str:
+    """The sentence for a failure's reason, or "". ``victim`` has the frames of that failure."""
+    groups = _groups(places, {f"{os.path.basename(f.path)}:{f.line}" for f in victim})
+    sentence = f"At that moment, {_sentence(groups, in_the_past=True)}"
+    return sentence[:_LONGEST_ADDITION] if groups else ""
 
 
-def has_places(failure: Failure) -> bool:
-    return _OPENING in failure.details
-
-
-def _groups(places: Mapping[str, Sequence[Place]], victims_frames: str = "") -> list[_Group]:
+def _groups(
+    places: Mapping[str, Sequence[Place]], victims_locations: Container[str] = ()
+) -> list[_Group]:
     groups: dict[int, list[tuple[str, Place]]] = {}
     for host, own in places.items():
         for place in own:
@@ -74,13 +64,13 @@ def _groups(places: Mapping[str, Sequence[Place]], victims_frames: str = "") -> 
 
     def innocence(group: _Group) -> tuple[bool, bool, int]:
         place = group[0][1]
-        return place.in_collective, f"{place.location} " in victims_frames, len(group)
+        return place.in_collective, place.location in victims_locations, len(group)
 
     return sorted(groups.values(), key=innocence)
 
 
 def _most_telling(groups: Sequence[_Group]) -> Sequence[_Group]:
-    """The loners and the crowd."""
+    """Keeps the smallest groups, which are the suspects, and the largest."""
     return groups if len(groups) <= _GROUPS else [*groups[: _GROUPS - 1], groups[-1]]
 
 

@@ -50,6 +50,9 @@ def build_report(
             "cause": outcome.cause and _failure(outcome.cause),
         },
         "failures": _failures(outcome, now),
+        "tolerated_crashes": [
+            dataclasses.asdict(event) for event in events if isinstance(event, ev.CrashTolerated)
+        ],
         "attempts": [_attempt(number, list(own), now) for number, own in by_attempt],
         "samples": [dataclasses.asdict(sample) for sample in samples],
         "shortened": False,
@@ -72,7 +75,7 @@ def encode(report: dict[str, Any], mask: Callable[[str], str]) -> str:
 
 def _failure(failure: Failure) -> dict[str, Any]:
     names = "host", "rank", "summary", "details", "exit_code", "phase", "reason"
-    return {name: getattr(failure, name) for name in names}
+    return {**{name: getattr(failure, name) for name in names}, "kind": failure.kind.value}
 
 
 def _failures(outcome: Outcome, now: float) -> list[dict[str, Any]]:

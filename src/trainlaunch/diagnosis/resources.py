@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import re
 from typing import Mapping, Sequence
 
 from trainlaunch.model.samples import Sample
 
-_NO_ROOM = r"(?i)no space left|ENOSPC|disk quota|bus error|SIGBUS|shared memory|\bshm\b"
 _WORTH_MENTIONING = 50e6
 
 
@@ -24,7 +22,9 @@ def memory_line(samples: Sequence[Sample], task: str, peak: int, limit: int) -> 
     return line
 
 
-def disk_line(samples: Sequence[Sample], disks: Mapping[str, tuple[int, int]], said: str) -> str:
+def full_disk(
+    samples: Sequence[Sample], disks: Mapping[str, tuple[int, int]], *, is_suspected: bool
+) -> str:
     """``disks`` has the free and total bytes now. A failed write may have been cleaned up since."""
     rooms = [
         (min([free, *(sample.free.get(folder, free) for sample in samples[-3:])]), total, folder)
@@ -35,8 +35,8 @@ def disk_line(samples: Sequence[Sample], disks: Mapping[str, tuple[int, int]], s
         return ""
     free, total, folder = min(rooms, key=lambda room: room[0] / room[1])
     # Some libraries report a full disk only as a write that has failed.
-    is_full = free < total / 10 if re.search(_NO_ROOM, said) else free < min(total / 100, 10e6)
-    return f"The disk of {folder} had filled to {_part(total - free, total)}" if is_full else ""
+    is_full = free < total / 10 if is_suspected else free < min(total / 100, 10e6)
+    return f"the disk of {folder} had filled to {_part(total - free, total)}" if is_full else ""
 
 
 def _part(used: float, total: float) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import linecache
 import os
 import re
 import zlib
@@ -10,8 +9,8 @@ from dataclasses import dataclass
 from typing import Callable, Sequence
 
 from trainlaunch.diagnosis.places import Place
-from trainlaunch.diagnosis.tracebacks import Frame, is_users
 from trainlaunch.model.events import StackGroup
+from trainlaunch.model.facts import Frame, Role
 from trainlaunch.model.record import Record
 
 _COLLECTIVE = (
@@ -20,19 +19,23 @@ _COLLECTIVE = (
 )
 
 
+#: Gives the text of a frame's line, in a process with that working directory.
+ReadLine = Callable[[str, Frame], str]
+
+
 @dataclass(frozen=True)
 class Stack(Record):
+    """One Python's stacks, and its entry in the process table."""
+
     pid: int
+    role: Role
     rank: int | None
     #: Its working directory, from which paths may be relative.
     directory: str
     #: The main thread is last.
     threads: Sequence[Sequence[Frame]]
-    #: The nearest Python above it.
+    #: The nearest process above it that has given its stacks too.
     parent: int | None = None
-    #: A data loader's or a pool's.
-    is_worker: bool = False
-    waits_for_child: bool = False
 
     @property
     def working_thread(self) -> Sequence[Frame]:
@@ -46,31 +49,37 @@ class Stack(Record):
 
 @dataclass(frozen=True)
 class Inspection:
+    """This host's stacks: whole for the log and the report, and in brief for the coordinator."""
+
     groups: tuple[StackGroup, ...] = ()
     places: tuple[Place, ...] = ()
 
 
-def inspection_of(stacks: Sequence[Stack], mask: Callable[[str], str]) -> Inspection:
-    pids = {stack.pid for stack in stacks}
-    mains = [stack for stack in stacks if not (stack.is_worker and stack.parent in pids)]
+def inspection_of(
+    stacks: Sequence[Stack], read_line: ReadLine, mask: Callable[[str], str]
+) -> Inspection:
+    mains = [stack for stack in stacks if not (stack.role is Role.WORKER and stack.parent)]
     parents = {stack.parent for stack in mains}
-    mains = [stack for stack in mains if not (stack.pid in parents and _only_waits(stack))]
-    workers = {
-        main.pid: [_work(s) for s in stacks if s.is_worker and s.parent == main.pid and _work(s)]
-        for main in mains
-    }
+    waiting = (Role.WRAPPER, Role.LAUNCHER)
+    mains = [stack for stack in mains if not (stack.pid in parents and stack.role in waiting)]
+    workers: dict[int | None, list[Sequence[Frame]]] = {main.pid: [] for main in mains}
+    for stack in stacks:
+        if stack.role is Role.WORKER and stack.parent in workers and _work(stack):
+            workers[stack.parent].append(_work(stack))
     alike: dict[str, list[str]] = {}
     for stack in mains:
         threads = (_listing(frames) for frames in reversed(stack.threads) if frames)
         text = "\n  Another thread:\n".join(threads)
         for work in dict.fromkeys(map(_listing, workers[stack.pid])):
             text += f"\n  A worker process of it:\n{work}"
-        name = f"process {stack.pid}" if stack.rank is None else f"rank {stack.rank}"
+        is_rank = stack.rank is not None and stack.role is not Role.HELPER
+        name = f"rank {stack.rank}" if is_rank else f"process {stack.pid}"
         alike.setdefault(mask(text), []).append(name)
     groups = [StackGroup(tuple(names), text) for text, names in alike.items()]
-    # Libraries' helpers get no place. A rank's helpers have its number, but start after it.
-    own = [stack for stack in mains if stack.is_in_users_code]
-    places = [_locate(stack, workers[stack.pid], mask) for stack in own or mains]
+    # Libraries' helpers get no place, and a rank's own helpers do not stand for it.
+    own = [stack for stack in mains if stack.is_in_users_code] or mains
+    own.sort(key=lambda stack: stack.role is Role.HELPER)
+    places = [_locate(stack, workers[stack.pid], read_line, mask) for stack in own]
     ranks = {place.rank: place for place in reversed(places) if place.rank is not None}
     return Inspection(
         tuple(sorted(groups, key=lambda group: len(group.members))),
@@ -79,13 +88,7 @@ def inspection_of(stacks: Sequence[Stack], mask: Callable[[str], str]) -> Inspec
 
 
 def _has_users_frame(frames: Sequence[Frame]) -> bool:
-    return any(is_users(frame.path) for frame in frames)
-
-
-def _only_waits(stack: Stack) -> bool:
-    """As a wrapper or a launcher does."""
-    launcher = r"/distributed/elastic/|/torch/multiprocessing/spawn|/deepspeed/launcher/"
-    return stack.waits_for_child or bool(re.search(launcher, _listing(stack.threads[-1][-5:])))
+    return any(frame.is_users for frame in frames)
 
 
 def _listing(frames: Sequence[Frame]) -> str:
@@ -101,11 +104,13 @@ def _work(worker: Stack) -> Sequence[Frame]:
     return [] if is_idle else frames
 
 
-def _locate(stack: Stack, work: Sequence[Sequence[Frame]], mask: Callable[[str], str]) -> Place:
+def _locate(
+    stack: Stack, work: Sequence[Sequence[Frame]], read_line: ReadLine, mask: Callable[[str], str]
+) -> Place:
     frames = stack.working_thread
     frame = _innermost_own(frames)
-    source = linecache.getline(os.path.join(stack.directory, frame.path), frame.line).strip()
-    called = re.findall(r"(\w+)\(", source)
+    source = read_line(stack.directory, frame)
+    called = re.findall(r"\b(\w+)\(", source)
     below = frames[frames.index(frame) + 1 :]
     # A call into C has no frame, and a decorator's frame has the wrong name.
     inner = [f.function for f in below if not f.function.endswith("comp>")]
@@ -113,9 +118,9 @@ def _locate(stack: Stack, work: Sequence[Sequence[Frame]], mask: Callable[[str],
     in_library = [f for f in below if "-packages/" in f.path]
     # A library that polls is on another line each time, and each local host has its own folder.
     outline = [
-        (os.path.basename(f.path), f.function, f.line if is_users(f.path) else 0)
+        (os.path.basename(f.path), f.function, f.line if f.is_users else 0)
         for f in frames
-        if is_users(f.path) or "-packages/" in f.path
+        if f.is_users or "-packages/" in f.path
     ]
     is_loading = any(f.function in ("_get_data", "get", "wait") for f in below)
     return Place(
@@ -131,8 +136,10 @@ def _locate(stack: Stack, work: Sequence[Sequence[Frame]], mask: Callable[[str],
     )
 
 
-def why_not_exited(stack: Stack | None) -> str:
-    """For a Python whose program has finished. It gives no stack once its interpreter is gone."""
+def why_not_exited(stack: Stack | None, *, has_threads: bool) -> str:
+    """Says what a Python whose program has ended waits for. It gives no stack at the very end."""
+    if not stack and has_threads:
+        return "Python waits for every thread that is not a daemon"
     if not stack:
         return (
             "a library is waiting in its own exit code, as MPI does until every rank has finished"
@@ -153,7 +160,7 @@ def why_not_exited(stack: Stack | None) -> str:
 
 def _innermost_own(frames: Sequence[Frame]) -> Frame:
     # A comprehension has no name to find it by, and the frame around it has.
-    own = [f for f in frames if is_users(f.path) and not f.function.endswith("comp>")]
+    own = [f for f in frames if f.is_users and not f.function.endswith("comp>")]
     return (own or frames)[-1]
 
 

@@ -1,67 +1,56 @@
-"""Exceptions and stacks as records, from the watcher's reports or from printed text."""
+"""Reads what Python and its libraries print: tracebacks, crash dumps and progress bars.
+
+Every pattern here meets whatever a script has printed, so none may take more than linear time.
+"""
 
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+import signal
 from typing import Iterable, Sequence
 
-from trainlaunch.model.record import Record
+from trainlaunch.model.facts import Error, Frame
 
 HEADER = "Traceback (most recent call last):"
+CRASH_HEADER = "Fatal Python error: "
+
 _FRAME = r'\s+File "(.+)", line (\d+)(?:,? in (.+))?'
 _LINKS = ("The above exception was the direct cause", "During handling of the above exception")
+_CRASHES = {
+    "Aborted": "SIGABRT",
+    "Bus error": "SIGBUS",
+    "Floating": "SIGFPE",
+    "Illegal instruction": "SIGILL",
+    "Segmentation fault": "SIGSEGV",
+}
+_COLOUR = r"\x1b\[[0-9;]*[A-Za-z]|[\0\b]"
+# tqdm's bar ends with its times. Keras's and rich's fill their lines.
+_TQDM_END = r"\[[\d:]{4,12}[<,][^\[\]]*\]"
+_WHOLE_LINE_BAR = r"\[[=>.]{10}|[━█]{5}"
+_LONGEST_LINE = 2000
 
 
-@dataclass(frozen=True)
-class Frame(Record):
-    path: str
-    line: int
-    function: str
+def frames_of(reported: Iterable[tuple[str, int, str]]) -> tuple[Frame, ...]:
+    return tuple(Frame(*frame) for frame in reported)
 
 
-@dataclass(frozen=True)
-class Error(Record):
-    #: Its class and message. A plain ``sys.exit(3)`` has none.
-    text: str
-    #: Innermost last.
-    frames: Sequence[Frame] = ()
-    #: Where it was raised, if that may be on another host than the one that reports it.
-    origin: str = ""
+def plain_lines(text: str) -> list[str]:
+    """The lines that say something, without colours, progress bars and rulers."""
+    lines = []
+    for line in re.sub(_COLOUR, "", text).splitlines():
+        *bars, rest = re.split(_TQDM_END, line[:_LONGEST_LINE])
+        if bars and not re.search(r"\d%\||it/s|s/it|B/s", line):
+            rest = line[:_LONGEST_LINE]
+        if rest.strip(" \t-=*") and not re.search(_WHOLE_LINE_BAR, rest):
+            lines.append(rest.rstrip())
+    return lines
 
 
-@dataclass(frozen=True)
-class Raised(Record):
-    """How one Python's program ended badly."""
+def unquoted(error: Error) -> list[Error]:
+    """The exception and its causes, where its message quotes a worker's traceback.
 
-    status: int
-    #: The exception, and then its causes.
-    chain: Sequence[Error] = ()
-    #: That Python is the launcher's own child, so no shell or wrapper can have dealt with it.
-    is_root: bool = True
-    #: If the script's own launcher started it.
-    rank: int | None = None
-    program: str = ""
-    time: float = 0
-
-    @property
-    def text(self) -> str:
-        return self.chain[0].text if self.chain else ""
-
-
-def is_users(path: str) -> bool:
-    """False for a file of a library, or of Python itself."""
-    return not re.search(r"^<(?!string|stdin)|-packages/|/lib(64)?/python\d", path)
-
-
-def chain_of(reported: Iterable[tuple[str, Iterable[tuple[str, int, str]]]]) -> tuple[Error, ...]:
-    """An exit that an exception led to, as Hydra's, is that exception."""
-    errors = (Error(text, tuple(Frame(*frame) for frame in frames)) for text, frames in reported)
-    return tuple(inner for error in errors if error.text for inner in _unwrapped(error))
-
-
-def _unwrapped(error: Error) -> Sequence[Error]:
-    """Data loaders, pools and ``mp.spawn`` quote a worker's traceback in their own message."""
+    Data loaders, pools and ``mp.spawn`` all raise a worker's error again in that way.
+    """
     *outer, innermost = parse_printed(error.text) or [error]
     if innermost is error:
         return [error]
@@ -85,63 +74,77 @@ def parse_printed(text: str) -> list[Error]:
     return [error for error in chain if error.text]
 
 
-def of_a_process(printed: str, time: float = 0) -> list[Raised]:
-    """A ``multiprocessing.Process`` catches its own exception, and only prints it."""
-    chain = parse_printed(printed)
-    outermost = next(iter(chain[0].frames), None) if chain else None
-    if not (outermost and outermost.path.endswith("/multiprocessing/process.py")):
-        return []
-    # A message's further lines cannot be told from later output.
-    error = chain[0].replace(text=chain[0].text.splitlines()[0])
-    return [Raised(1, [error], is_root=False, time=time)]
+def parse_output(text: str) -> list[Error]:
+    """As ``parse_printed``, for output, in which a message's further lines may be anything."""
+    chain = parse_printed(text)
+    return [chain[0].replace(text=chain[0].text.splitlines()[0]), *chain[1:]] if chain else []
 
 
-def of_a_process_just_before(output: str, time: float) -> list[Raised]:
-    """The same, where the parent's own traceback is the very next thing in the output."""
-    before = output.rpartition(HEADER)[0].rstrip()
-    return [raised for raised in of_a_process(before, time) if before.endswith(raised.text)]
+def error_of_a_process(output: str) -> Error | None:
+    """The last traceback, if ``multiprocessing`` has printed it for one of its processes."""
+    for error in parse_output(output)[:1]:
+        if error.frames and error.frames[0].path.endswith("/multiprocessing/process.py"):
+            return error
+    return None
 
 
 def _parse_block(block: str) -> Error:
     lines = block.splitlines()
-    margin = len(block) - len(block.lstrip(" ")) - 2
-    end = next(
-        (n for n, line in enumerate(lines) if line[max(margin, 0) :][:1].strip()), len(lines)
-    )
-    found = filter(None, (re.fullmatch(_FRAME, line) for line in lines[:end]))
-    frames = tuple(Frame(match[1], int(match[2]), match[3] or "?") for match in found)
+    margin = max(len(block) - len(block.lstrip(" ")) - 2, 0)
+    end = next((n for n, line in enumerate(lines) if line[margin:][:1].strip()), len(lines))
     # What follows an empty line is more likely other output than the message.
-    message = "\n".join(lines[end:]).partition("\n\n")[0]
-    return Error(
-        message.strip().strip('"').strip() if message.endswith('"""') else message.strip(), frames
-    )
+    message = "\n".join(lines[end:]).partition("\n\n")[0].strip()
+    text = message.strip('"').strip() if message.endswith('"""') else message
+    return Error(text, _parse_frames(lines[:end]))
 
 
-def parse_stacks(dump: str) -> list[list[Frame]]:
-    """Each thread's frames in faulthandler's format, innermost last. The main thread is last."""
+def _parse_frames(lines: Iterable[str]) -> tuple[Frame, ...]:
+    found = filter(None, (re.fullmatch(_FRAME, line[:_LONGEST_LINE]) for line in lines))
+    return tuple(Frame(match[1], int(match[2]), match[3] or "?") for match in found)
+
+
+def parse_stacks(dump: str) -> tuple[tuple[Frame, ...], ...]:
+    """Each thread's frames in faulthandler's dump, innermost last. The main thread is last."""
+    threads: list[list[str]] = []
+    for line in dump.splitlines():
+        if re.match(r"(Current t|T)hread 0x|Stack \(most", line):
+            threads.append([])
+        elif threads:
+            threads[-1].append(_unescape(line))
+    stacks = tuple(map(_without_watcher, map(_parse_frames, threads)))
     if dump.endswith("\n...\n"):
         # It stops after the 100 newest threads.
-        dump += 'Thread 0x:\n  File "<over 100 threads>", line 0 in an unknown place\n'
-    return [
-        _frames_of(body) for body in re.findall(r"(?:hread 0x|Stack \(most).*\n((?:  .*\n)*)", dump)
-    ]
+        return (*stacks, (Frame("<over 100 threads>", 0, "an unknown place"),))
+    return stacks
 
 
-def _frames_of(stack: str) -> list[Frame]:
-    # Outside the watcher there is only the frame that it took the program from.
-    found = re.findall(_FRAME, re.split(r'  File ".*/standalone/watch\.py"', stack)[0])
-    return [Frame(_unescape(path), int(line), _unescape(name)) for path, line, name in found[::-1]]
+def _without_watcher(innermost_first: Sequence[Frame]) -> tuple[Frame, ...]:
+    """Outside the watcher's ``try`` there is only the frame that it took the program from."""
+    frames: list[Frame] = []
+    for frame in innermost_first:
+        if not frame.path.endswith("/inject/watcher.py"):
+            frames.insert(0, frame)
+        elif frame.function == "_run":
+            break
+    return tuple(frames)
 
 
-def parse_crash(text: str) -> list[Frame]:
-    """The frames that faulthandler printed when a Python crashed."""
-    _, found, dump = text.rpartition("Fatal Python error: ")
-    crashed = parse_stacks(dump.partition("Current t")[2])[:1] or parse_stacks(dump)[-1:]
-    return crashed[0] if found and crashed else []
+def parse_crash(text: str) -> tuple[int | None, tuple[Frame, ...]]:
+    """The signal and the frames that faulthandler has printed for a Python that crashed."""
+    _, found, dump = text.rpartition(CRASH_HEADER)
+    if not found:
+        return None, ()
+    number = next(
+        (int(signal.Signals[name]) for said, name in _CRASHES.items() if dump.startswith(said)),
+        None,
+    )
+    _, current, rest = dump.partition("Current thread 0x")
+    crashed = parse_stacks(current + rest)[:1] or parse_stacks(dump)[-1:]
+    return number, crashed[0] if crashed else ()
 
 
 def format_chain(chain: Sequence[Error]) -> str:
-    """Much as Python prints it."""
+    """Writes an exception and its causes much as Python prints them."""
     lines = []
     for error in reversed(chain):
         lines.append(HEADER)
@@ -151,5 +154,5 @@ def format_chain(chain: Sequence[Error]) -> str:
 
 
 def _unescape(text: str) -> str:
-    escape = r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})"
+    escape = r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U000[0-9a-f]{5})"
     return re.sub(escape, lambda match: chr(int(match[1][1:], 16)), text)

@@ -10,7 +10,7 @@ import threading
 from functools import partial
 from typing import Iterable
 
-from trainlaunch.host.policy.actions import Role, Spawn
+from trainlaunch.host.actions import SCRIPTS, Spawn
 from trainlaunch.model.environment import Environment
 from trainlaunch.system.bars import Bars
 from trainlaunch.system.lines import RANK_TAG, Bytes, Lines, WholeLines, tagged
@@ -39,7 +39,7 @@ class Output:
             sink = STDERR
         if order.command.quiet and not log.isEnabledFor(logging.DEBUG):
             return Bytes(lambda _: None)
-        is_script = order.role in (Role.TASK, Role.RANK)
+        is_script = order.purpose in SCRIPTS
         tag = (order.tag or "").replace("{stream}", stream).encode()
         if is_script and settings.rank_tags and not tag:
             tag = (f"[{self._env.current_host}] " if rank is None else f"[rank {rank}] ").encode()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import logging
 import os
@@ -13,30 +14,40 @@ from typing import Callable, Mapping
 
 import psutil
 
+from trainlaunch.host.table import ProcessTable
+from trainlaunch.inject import ROOT_VARIABLE, procfs
 from trainlaunch.model.environment import Environment
+from trainlaunch.model.facts import Process
+from trainlaunch.model.plan import Command
 from trainlaunch.model.samples import Sample, Series
-from trainlaunch.standalone import RANK_VARIABLES, ROOT_VARIABLE
 from trainlaunch.system.gpus import read_gpus
+from trainlaunch.system.memory import oom_kills
 
 log = logging.getLogger("trainlaunch")
 
 _FIRST_SECONDS, _USUAL_SECONDS, _GPU_SECONDS = 1, 5, 30
+# A large process takes this long to go, and its parent to say so.
+_DYING_SECONDS = 10
 # On a host with many processes, samples come less often.
 _SHARE_OF_A_CORE = 0.001
 
 
-def task_name(name: str, rank: int | str | None) -> str:
+def task_name(name: str, rank: int | None) -> str:
     return name if rank is None else f"rank {rank}"
 
 
 class Sampler:
-    def __init__(self, env: Environment, tasks: Callable[[], Mapping[int, str]]) -> None:
-        """``tasks`` names the children that the script runs in, by their process ids."""
+    """Keeps a series of samples, from the first task's start until it is closed."""
+
+    def __init__(self, env: Environment, tasks: Callable[[], Mapping[int, Command]]) -> None:
+        """``tasks`` gives the children that the script runs in, by their process ids."""
         self._env, self._tasks = env, tasks
         self._series = Series()
         self._lock = threading.Lock()
         self._is_closed = threading.Event()
-        self._seen: dict[psutil.Process, tuple[str, float]] = {}
+        self._seen: dict[psutil.Process, tuple[Process, float]] = {}
+        #: The kernel's count of kills for want of memory, each time that it was read.
+        self._kills = collections.deque([(time.monotonic(), oom_kills())], maxlen=100)
         self._sampled_at = self._began = self._gpus_due = 0.0
         self._reads_gpus = bool(env.devices.gpus) and ROOT_VARIABLE not in env.variables
 
@@ -53,12 +64,20 @@ class Sampler:
     def close(self) -> None:
         self._is_closed.set()
 
+    def has_counted_a_kill(self, seconds_ago: float) -> bool:
+        """Whether the kernel has killed for want of memory since shortly before then."""
+        since, counts = time.monotonic() - seconds_ago - _DYING_SECONDS, list(self._kills)
+        before = [count for moment, count in counts if moment <= since] or [counts[0][1]]
+        return oom_kills() > before[-1]
+
     def disks(self, seconds: float = 0.2) -> dict[str, tuple[int, int]]:
         """Each folder's free and total bytes, now. A network file system may never answer."""
         found: dict[str, tuple[int, int]] = {}
         reader = threading.Thread(target=self._read_disks, args=[found], name="disks", daemon=True)
-        reader.start()
-        reader.join(seconds)
+        # With no thread to spare, the disks go unmentioned.
+        with contextlib.suppress(RuntimeError):
+            reader.start()
+            reader.join(seconds)
         return dict(found)
 
     def _read_disks(self, found: dict[str, tuple[int, int]]) -> None:
@@ -90,6 +109,7 @@ class Sampler:
     def _sample(self) -> Sample:
         now = time.monotonic()
         seconds, self._sampled_at = now - self._sampled_at, now
+        self._kills.append((now, oom_kills()))
         cores, memory = self._read_tasks(seconds)
         disks: dict[str, tuple[int, int]] = {}
         self._read_disks(disks)
@@ -106,26 +126,35 @@ class Sampler:
         )
 
     def _read_tasks(self, seconds: float) -> tuple[dict[str, float], dict[str, float]]:
-        owners, seen = dict(self._tasks()), {}
-        cores: dict[str, float] = {}
-        memory: dict[str, float] = {}
-        # Parents come before their children.
+        """The cores and the memory of each task. A rank of the script's own counts by itself."""
+        seen, usage = {}, {}
         for process in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.Error), process.oneshot():
-                if not (owner := owners.get(process.pid) or owners.get(process.ppid(), "")):
-                    continue
-                name, before = self._seen.get(process) or (_name_of(process, owner), 0)
+                described, before = self._seen.get(process) or (_describe(process), 0)
                 used = sum(process.cpu_times()[:2])
-                owners[process.pid], seen[process] = name, (name, used)
-                cores[name] = cores.get(name, 0) + (used - before) / seconds
-                memory[name] = memory.get(name, 0) + process.memory_info().rss
+                seen[process] = described, used
+                usage[process.pid] = (used - before) / seconds, process.memory_info().rss
         self._seen = seen
+        cores: dict[str, float] = {}
+        memory: dict[str, float] = {}
+        everyone = ProcessTable((described for described, _ in seen.values()), None)
+        for pid, command in self._tasks().items():
+            members = [root, *everyone.descendants(root)] if (root := everyone.get(pid)) else []
+            table = ProcessTable(members, pid, command.rank)
+            for member in members:
+                name = task_name(command.name, table.rank_of(member))
+                busy, resident = usage.get(member.pid, (0, 0))
+                cores[name], memory[name] = (
+                    cores.get(name, 0) + busy,
+                    memory.get(name, 0) + resident,
+                )
         return cores, memory
 
 
-def _name_of(process: psutil.Process, owner: str) -> str:
-    """A rank that the script's own launcher has started counts by itself."""
-    rank = None
+def _describe(process: psutil.Process) -> Process:
+    """As much as the table needs to tell which rank it works for."""
+    variables: Mapping[str, str] = {}
     with contextlib.suppress(OSError, psutil.AccessDenied):
-        rank = next(filter(None, map(process.environ().get, RANK_VARIABLES)), None)
-    return task_name(owner, rank)
+        variables = process.environ()
+    numbers, rank = procfs.rank_numbers(variables), procfs.given_rank(variables, or_local=True)
+    return Process(process.pid, process.ppid(), "", numbers=numbers, rank=rank)

@@ -1,33 +1,39 @@
-"""Looks at the processes below this host's children, through /proc and through the watcher."""
+"""Looks at the processes below this host's children, through /proc and through their watchers."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-import re
 import signal
 import stat
 import time
-from typing import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Iterable, Mapping, Sequence
 
 import psutil
 
 from trainlaunch.diagnosis.stacks import Stack
-from trainlaunch.diagnosis.tracebacks import Frame, parse_stacks
-from trainlaunch.host.child import ChildProcess
-from trainlaunch.host.control_socket import ControlSocket
-from trainlaunch.host.policy.actions import Watched
-from trainlaunch.host.policy.tree import NATIVE, Process
-from trainlaunch.standalone import CHILD_VARIABLE, JOB_VARIABLE, RANK_VARIABLES, SESSION_VARIABLE
-from trainlaunch.standalone.control import PythonState
-from trainlaunch.standalone.tag import SHELLS
+from trainlaunch.diagnosis.tracebacks import frames_of, parse_stacks
+from trainlaunch.host.actions import Watched
+from trainlaunch.host.control import ControlSocket
+from trainlaunch.host.table import ProcessTable
+from trainlaunch.inject import CHILD_VARIABLE, JOB_VARIABLE, procfs
+from trainlaunch.inject.control import PythonState
+from trainlaunch.model.facts import NATIVE, UNSEEN, Process, Role
+
+if TYPE_CHECKING:
+    from trainlaunch.host.children import ChildProcess
 
 # A stop must not wait long for a Python that is busy in C. /proc then tells enough.
 _STATE_SECONDS = 0.5
 _STACK_SECONDS, _URGENT_SECONDS = 2, 0.2
+_WAITING_FILES = ("/subprocess.py", "/multiprocessing/popen_fork.py")
+# The fields of a Process that /proc knows better than the watcher's first message.
+_CHANGING = ("parent", "name", "directory", "in_background", "waits_for_child")
 
 
 class Surveyor:
+    """Finds and describes one attempt's processes."""
+
     def __init__(
         self, host: str, address: str, children: Mapping[int, ChildProcess], control: ControlSocket
     ) -> None:
@@ -37,21 +43,85 @@ class Surveyor:
         self.known: dict[int, psutil.Process] = {}
 
     def survey(self, pythons: Sequence[Watched], number: int) -> list[Process]:
-        own = {python.started.pid: python for python in pythons if not python.started.is_nested}
-        self._control.describe(
-            (p.connection for p in own.values() if not p.is_exiting), _STATE_SECONDS
-        )
+        own = [python for python in pythons if not python.started.is_nested]
+        return self._describe_all(own, self._ask(own, _STATE_SECONDS), number, with_nested=False)
+
+    def roots(self) -> list[Process]:
+        """The children alone, for when a survey has failed."""
         found = []
-        for pid, child in self.members(own.values()).items():
+        for key, child in dict(self._children).items():
             with contextlib.suppress(psutil.Error):
-                found.append(self._describe(self.known[pid], child, own.get(pid), number))
+                self.known[child.pid] = psutil.Process(child.pid)
+                found.append(Process(child.pid, os.getpid(), child.command.name, child=key))
         return found
 
-    def members(self, pythons: Iterable[Watched] = ()) -> dict[int, int]:
+    def stacks(
+        self, pythons: Sequence[Watched], *, is_urgent: bool = False, may_interrupt: bool = False
+    ) -> list[Stack]:
+        pythons = [python for python in pythons if not python.is_exiting]
+        states = self._ask(pythons, _URGENT_SECONDS if is_urgent else _STACK_SECONDS)
+        silent = [python for python in pythons if python.process.pid not in states]
+        dumps = self._dump_by_signal(silent) if may_interrupt else {}
+        processes = [
+            process.replace(threads=process.threads or parse_stacks(dumps.get(process.pid, "")))
+            for process in self._describe_all(pythons, states, signal.SIGTERM, with_nested=True)
+        ]
+        found = []
+        for key, child in dict(self._children).items():
+            own = (process for process in processes if process.child == key)
+            table = ProcessTable(own, child.pid, child.command.rank)
+            stacks = (_stack(table, p) for p in table if p.threads and p.threads[-1])
+            # A pool's own program, in some bin folder, would pass for the user's code.
+            is_pool = child.command.runs_workers
+            found += [s for s in stacks if not (is_pool and (s.pid == child.pid or _is_idle(s)))]
+        return found
+
+    def _ask(self, pythons: Sequence[Watched], seconds: float) -> dict[int, PythonState]:
+        """Each answer, by its process id."""
+        asked = {p.connection: p for p in pythons if p.started.answers and not p.is_exiting}
+        answers = self._control.describe(asked, seconds)
+        return {asked[connection].process.pid: answers[connection] for connection in answers}
+
+    def _dump_by_signal(self, pythons: Sequence[Watched]) -> dict[int, str]:
+        """For Pythons whose threads cannot get the GIL. Then no other can change a stack either."""
+        if [python for python in pythons if _signal_for_dump(python)]:
+            time.sleep(0.2)
+        return {p.process.pid: self._control.take_dump(p.connection) for p in pythons}
+
+    def _describe_all(
+        self,
+        pythons: Sequence[Watched],
+        states: Mapping[int, PythonState],
+        number: int,
+        *,
+        with_nested: bool,
+    ) -> list[Process]:
+        watched = {python.process.pid: python.process for python in pythons}
+        workers = {pid for state in states.values() for pid in state.workers}
+        # Our children inherit this, and then none of them can be told to be in the background.
+        has_background = not (procfs.describe(os.getpid()) or {}).get("in_background")
+        found = []
+        for pid, child in self._members(watched.values(), with_nested).items():
+            with contextlib.suppress(psutil.Error):
+                seen = Process(**(procfs.describe(pid) or _without_procfs(self.known[pid])))
+                process = _with_state(seen, watched.get(pid), states.get(pid), number)
+                descriptors = [0, *range(3, 10)] if process.is_shell else [0]
+                found.append(
+                    process.replace(
+                        child=child,
+                        is_daemon=process.is_daemon or pid in workers,
+                        in_background=process.in_background and has_background,
+                        reads=_pipes(pid, descriptors),
+                        writes=_pipes(pid, [1, 2]),
+                    )
+                )
+        return found
+
+    def _members(self, pythons: Iterable[Process], with_nested: bool) -> dict[int, int]:
         """Each process's child. Orphans are known by their group, or by their variables."""
         children = dict(self._children)
         owners = {child.pid: key for key, child in children.items() if child.is_running}
-        owners.update({python.started.pid: python.child for python in pythons})
+        owners.update({python.pid: python.child for python in pythons})
         groups = {child.group: key for key, child in children.items()}
         marks = {f"{key}@{self._host}": key for key in children}
         everyone: dict[int, psutil.Process] = {}
@@ -62,11 +132,13 @@ class Surveyor:
                 variables = _variables(process)
                 # A job inside a training module sees to its own processes.
                 is_nested = variables.get(JOB_VARIABLE, self._address) != self._address
-                if process.status() == psutil.STATUS_ZOMBIE or (is_nested and pid not in owners):
+                is_left_out = is_nested and not with_nested and pid not in owners
+                if is_left_out or process.status() == psutil.STATUS_ZOMBIE:
                     continue
                 everyone[pid] = process
                 below.setdefault(process.ppid(), []).append(pid)
-                mark = variables.get(CHILD_VARIABLE, "") if JOB_VARIABLE in variables else ""
+                is_marked = JOB_VARIABLE in variables and not is_nested
+                mark = variables.get(CHILD_VARIABLE, "") if is_marked else ""
                 if pid not in owners and (owner := groups.get(os.getpgid(pid)) or marks.get(mark)):
                     owners[pid] = owner
         pending = list(owners)
@@ -79,93 +151,65 @@ class Surveyor:
         self.known.update({pid: everyone[pid] for pid in owners if pid in everyone})
         return {pid: child for pid, child in owners.items() if pid in everyone}
 
-    def stacks(self, pythons: Sequence[Watched], *, is_urgent: bool = False) -> list[Stack]:
-        pythons = [python for python in pythons if not python.is_exiting]
-        seconds = _URGENT_SECONDS if is_urgent else _STACK_SECONDS
-        self._control.describe((python.connection for python in pythons), seconds)
-        callers = {
-            python.connection: self._control.callers.get(python.connection) for python in pythons
-        }
-        silent = [p for p in pythons if (caller := callers[p.connection]) and not caller.state]
-        # A list, so that every one of them is asked.
-        if any([_dump_by_signal(python) for python in silent]):  # noqa: C419
-            time.sleep(0.2)
-        found, pids = [], {python.started.pid for python in pythons}
-        for python in pythons:
-            caller, started = callers[python.connection], python.started
-            state = caller and (caller.state or PythonState(caller.dump, started.rank))
-            threads = parse_stacks(state.stacks) if state else []
-            if state and threads and threads[-1]:
-                is_worker = state.is_worker or any(
-                    frame.function == "_worker_loop" for frame in threads[-1]
-                )
-                stack = Stack(started.pid, state.rank, started.directory, threads)
-                if self._is_idle_in_pool(python, stack):
-                    continue
-                found.append(
-                    stack.replace(
-                        parent=_python_above(started.pid, pids),
-                        is_worker=is_worker,
-                        waits_for_child=_waits_for_child(started.pid, threads[-1]),
-                    )
-                )
-        return found
 
-    def _is_idle_in_pool(self, python: Watched, stack: Stack) -> bool:
-        child = self._children.get(python.child)
-        if not (child and child.command.runs_workers):
-            return False
-        # The service's own program, in some bin folder, would pass for the user's code.
-        return stack.pid == child.pid or (stack.rank is None and not stack.is_in_users_code)
-
-    def _describe(
-        self, process: psutil.Process, child: int, python: Watched | None, number: int
-    ) -> Process:
-        caller = python and self._control.callers.get(python.connection)
-        state = (caller and caller.state) or PythonState("")
-        name, variables, masks = process.name(), _variables(process), _signal_masks(process.pid)
-        is_python = bool(python) or bool(re.match(r"python|pt_", name))
-        handler = (state.handlers or {}).get(number, "")
-        # Every Python catches SIGINT. One that blocks a signal means to wait for it.
-        catches = number in masks["SigCgt"] and not (is_python and number == signal.SIGINT)
-        if not handler and (catches or number in masks["SigBlk"]):
-            handler = NATIVE
-        given = next(filter(None, map(variables.get, RANK_VARIABLES)), "")
-        # A process that sets its title has overwritten its variables.
-        if python and python.started.rank is not None:
-            given = given or str(python.started.rank)
-        main_thread = (parse_stacks(state.stacks) or [[]])[-1]
-        descriptors = [0, *range(3, 10)] if name in SHELLS else [0]
-        return Process(
-            process.pid,
-            process.ppid(),
-            child,
-            name,
-            is_python,
-            handler,
-            rank_variables=given and given + variables.get("TORCHELASTIC_RUN_ID", ""),
-            rank=int(given) if state.rank is None and given.isdecimal() else state.rank,
-            is_worker=state.is_worker or name == "pt_data_worker",
-            in_background=signal.SIGQUIT in masks["SigIgn"] - _signal_masks(os.getpid())["SigIgn"],
-            over_ssh=SESSION_VARIABLE in variables,
-            reads=_pipes(process.pid, descriptors),
-            writes=_pipes(process.pid, [1, 2]),
-            waits_for_child=_waits_for_child(process.pid, main_thread),
-            stacks=state.stacks,
+def _with_state(
+    seen: Process, known: Process | None, state: PythonState | None, number: int
+) -> Process:
+    """Adds what a watcher has said, at its start or just now, to what /proc says."""
+    process = seen
+    if known:
+        # A process that sets its title has overwritten its arguments and variables.
+        now = {name: getattr(seen, name) for name in _CHANGING}
+        process = known.replace(**now)
+    if state:
+        threads = tuple(map(frames_of, state.threads))
+        is_waiting = any(
+            f.path.endswith(_WAITING_FILES) for main in threads[-1:] for f in main[-3:]
         )
+        # Before it has a number in its collective, one may be known from its place in mp.spawn.
+        identity = {name: value for name, value in state.identity.items() if value is not None}
+        process = process.replace(
+            **identity, threads=threads, waits_for_child=seen.waits_for_child or is_waiting
+        )
+    # Every Python catches SIGINT. One that blocks a signal means to wait for it.
+    catches = number in seen.caught and not (process.is_python and number == signal.SIGINT)
+    handler = state.handlers.get(number, "") if state else ""
+    if not handler and (catches or number in seen.blocked):
+        handler = UNSEEN if process.is_python and not state else NATIVE
+    return process.replace(handler=handler)
 
 
-def _python_above(pid: int, pythons: set[int]) -> int | None:
-    with contextlib.suppress(psutil.Error):
-        for parent in psutil.Process(pid).parents():
-            if parent.pid in pythons and "multiprocessing.forkserver" not in str(parent.cmdline()):
-                return parent.pid
-    return None
+def _without_procfs(process: psutil.Process) -> dict[str, Any]:
+    """For macOS, where ``train local`` may run."""
+    variables = _variables(process)
+    return {
+        "pid": process.pid,
+        "parent": process.ppid(),
+        "name": process.name(),
+        "argv": tuple(process.cmdline()),
+        "numbers": procfs.rank_numbers(variables),
+        "rank": procfs.given_rank(variables),
+    }
 
 
-def _dump_by_signal(python: Watched) -> bool:
-    """For a Python whose thread cannot get the GIL. Then no other can change a stack either."""
-    pid, (descriptor, inode) = python.started.pid, python.started.dump_target
+def _stack(table: ProcessTable, process: Process) -> Stack:
+    role = table.role(process)
+    if any(frame.function == "_worker_loop" for frame in process.threads[-1]):
+        role = Role.WORKER
+    # A fork server only stands between a loader and its workers.
+    above = [p for p in table.ancestors(process) if p.threads and "forkserver" not in p.program[1]]
+    parent = above[0].pid if above else None
+    return Stack(
+        process.pid, role, table.rank_of(process), process.directory, process.threads, parent
+    )
+
+
+def _is_idle(stack: Stack) -> bool:
+    return stack.rank is None and not stack.is_in_users_code
+
+
+def _signal_for_dump(python: Watched) -> bool:
+    pid, (descriptor, inode) = python.process.pid, python.started.dump_target
     try:
         # The program may have closed that descriptor, and have a file under its number now.
         if os.stat(f"/proc/{pid}/fd/{descriptor}").st_ino != inode:
@@ -185,14 +229,6 @@ def _variables(process: psutil.Process) -> Mapping[str, str]:
         return {}
 
 
-def _signal_masks(pid: int) -> dict[str, set[int]]:
-    masks: dict[str, set[int]] = {"SigBlk": set(), "SigCgt": set(), "SigIgn": set()}
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/status", errors="replace") as file:
-        for name, digits in re.findall(r"(Sig(?:Blk|Cgt|Ign)):\s*(\w+)", file.read()):
-            masks[name] = {n for n in range(1, 32) if int(digits, 16) >> (n - 1) & 1}
-    return masks
-
-
 def _pipes(pid: int, descriptors: Iterable[int]) -> frozenset[str]:
     pipes = set()
     for descriptor in descriptors:
@@ -201,14 +237,3 @@ def _pipes(pid: int, descriptors: Iterable[int]) -> frozenset[str]:
             if stat.S_ISFIFO(status.st_mode):
                 pipes.add(f"{status.st_dev}:{status.st_ino}")
     return frozenset(pipes)
-
-
-def _waits_for_child(pid: int, main_thread: Sequence[Frame]) -> bool:
-    if any(frame.path.endswith("/subprocess.py") for frame in main_thread[-2:]):
-        return True
-    try:
-        # As in os.system().
-        with open(f"/proc/{pid}/wchan") as file:
-            return file.read() == "do_wait"
-    except OSError:
-        return False

@@ -8,10 +8,11 @@ import shutil
 import tempfile
 from typing import Mapping, Sequence
 
-from trainlaunch import standalone
+from trainlaunch import inject
+from trainlaunch.inject import JOB_VARIABLE, ROOT_VARIABLE, procfs
 from trainlaunch.model.arguments import LONGEST_STRING, size_of
 from trainlaunch.model.environment import Environment
-from trainlaunch.model.plan import Command, Plan
+from trainlaunch.model.plan import Command, Plan, Ranks
 
 log = logging.getLogger("trainlaunch")
 
@@ -19,9 +20,15 @@ log = logging.getLogger("trainlaunch")
 _MARGIN = 256 * 1024
 # Where PyTorch dumps its last collectives after a timeout, in new and in old versions.
 _FLIGHT_RECORDER = ("TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE")
+# Set on the way by shells, and by mpirun, which puts its own prefix ahead of the user's Python.
+_NOT_FOR_RANKS: tuple[str, ...] = ("PATH", "PWD", "OLDPWD", "SHLVL", "_", "LC_CTYPE")
+# Where hosts share a machine, the proxy has the leader's.
+_NOT_FOR_RANKS += (JOB_VARIABLE, ROOT_VARIABLE, "SAGEMAKER_BASE_DIR", "CURRENT_HOST", "VIRTUAL_ENV")
 
 
 class Variables:
+    """What every child of one attempt inherits, and what each gets besides."""
+
     def __init__(self, env: Environment, link_port: int | None, restarts: int) -> None:
         """A host that is not tied has no port."""
         self.restarts = restarts
@@ -31,52 +38,92 @@ class Variables:
         self.address = env.network.socket_address(f"trainlaunch-{suffix}", env.current_host)
         #: What every child gets.
         self.inherited = {"PYTHONUNBUFFERED": "1", **_unwatched(env.variables)}
-        self.inherited[standalone.JOB_VARIABLE] = self.address
-        if standalone.ROOT_VARIABLE not in env.variables:
-            self.inherited[standalone.ROOT_VARIABLE] = self.address
+        self.inherited[inject.JOB_VARIABLE] = self.address
+        if inject.ROOT_VARIABLE not in env.variables:
+            self.inherited[inject.ROOT_VARIABLE] = self.address
             self.inherited["SM_RESTART_COUNT"] = str(restarts)
         if env.settings.rank_tags or env.settings.log_ranks:
-            self.inherited[standalone.TAG_VARIABLE] = "-"
+            self.inherited[inject.TAG_VARIABLE] = "-"
         if not any(name in env.variables for name in _FLIGHT_RECORDER):
             prefix = os.path.join(env.output_data_dir, "flight_recorder_rank_")
             self.inherited.update(dict.fromkeys(_FLIGHT_RECORDER, prefix))
-        self._host = env.current_host
+        self._host, self._watches = env.current_host, env.settings.watch
         self._overflow = _Overflow()
 
     def for_command(self, command: Command, child: int, *, watched: bool) -> dict[str, str]:
         variables = _unwatched({**self.inherited, **command.env})
-        variables[standalone.CHILD_VARIABLE] = f"{child}@{self._host}"
-        if standalone.TAG_VARIABLE in variables and command.rank is not None:
-            variables[standalone.TAG_VARIABLE] = str(command.rank)
-        return self._overflow.fit(_watched(variables) if watched else variables, command.argv)
+        variables[inject.CHILD_VARIABLE] = f"{child}@{self._host}"
+        if inject.TAG_VARIABLE in variables and command.rank is not None:
+            variables[inject.TAG_VARIABLE] = str(command.rank)
+        return self._overflow.fit(self._watched(variables) if watched else variables, command.argv)
 
     def for_login(self, plan: Plan) -> dict[str, str]:
         """For the script's own logins, or else for an engine's daemons."""
         if plan.ssh and (session := plan.ssh.session):
-            variables = {**self.inherited, **session.env, standalone.SESSION_VARIABLE: "1"}
+            variables = {**self.inherited, **session.env, inject.SESSION_VARIABLE: "1"}
             if hostname := variables.get("TRAINLAUNCH_HOSTNAME"):
                 variables["TRAINLAUNCH_LOGIN_HOSTNAME"] = hostname
-            return self._overflow.fit(_watched(_unwatched(variables)), session.argv)
+            return self._overflow.fit(self._watched(_unwatched(variables)), session.argv)
         return {**self.inherited, **(plan.ranks.engine_env if plan.ranks else {})}
 
     def close(self) -> None:
         self._overflow.close()
 
+    def _watched(self, variables: dict[str, str]) -> dict[str, str]:
+        if not self._watches:
+            return variables
+        # Last on the path, so that a Python which has no .pth file of ours finds the watcher too.
+        paths = filter(None, (variables.get("PYTHONPATH"), inject.SITE_DIRECTORY))
+        launch = (f"{n}={variables.get(n, '').replace(' ', '')}" for n in inject.LAUNCH_VARIABLES)
+        return {
+            **variables,
+            "PYTHONPATH": os.pathsep.join(paths),
+            inject.WATCH_VARIABLE: inject.SITE_DIRECTORY,
+            inject.LAUNCHER_VARIABLE: f"{os.getpid()} {procfs.sandbox()}",
+            inject.ABOVE_VARIABLE: " ".join(["-", *launch]),
+        }
 
-def _watched(variables: Mapping[str, str]) -> dict[str, str]:
-    """Last on the path, so that a Python which has no .pth file of ours finds the watcher too."""
-    paths = filter(None, (variables.get("PYTHONPATH"), standalone.SITE_DIRECTORY))
-    site = {standalone.WATCH_VARIABLE: standalone.SITE_DIRECTORY}
-    return {**variables, **site, "PYTHONPATH": os.pathsep.join(paths)}
+
+def rank_command(
+    ranks: Ranks,
+    inherited: Mapping[str, str],
+    proxy_env: Mapping[str, str],
+    descriptors: Sequence[int],
+) -> Command:
+    """The planned command, plus whatever the engine has set for this rank's proxy."""
+    engine_had = {**inherited, **ranks.engine_env}
+    from_engine = {
+        name: value
+        for name, value in proxy_env.items()
+        if engine_had.get(name) != value
+        and name not in _NOT_FOR_RANKS
+        and not (name.startswith("SM_") and name in ranks.command.env)
+    }
+    own_libraries = {**inherited, **ranks.command.env}.get("LD_LIBRARY_PATH")
+    if own_libraries and "LD_LIBRARY_PATH" in from_engine:
+        # mpirun adds its prefix, which ranks may need, but not ahead of the user's libraries.
+        folders = f"{own_libraries}:{from_engine['LD_LIBRARY_PATH']}".split(":")
+        from_engine["LD_LIBRARY_PATH"] = ":".join(dict.fromkeys(folders))
+    for alias, name in ranks.aliases.items():
+        if name in proxy_env:
+            from_engine[alias] = proxy_env[name]
+    if descriptors:
+        from_engine["PMI_FD"] = str(descriptors[0])
+    return ranks.command.replace(env={**ranks.command.env, **from_engine})
 
 
 def _unwatched(variables: Mapping[str, str]) -> dict[str, str]:
     """Inside another job, we have inherited its watcher."""
-    ours = standalone.WATCH_VARIABLE, standalone.CHILD_VARIABLE
+    ours = (
+        inject.WATCH_VARIABLE,
+        inject.CHILD_VARIABLE,
+        inject.ABOVE_VARIABLE,
+        inject.LAUNCHER_VARIABLE,
+    )
     kept = {name: value for name, value in variables.items() if name not in ours}
     paths = kept.get("PYTHONPATH", "").split(os.pathsep)
-    if standalone.SITE_DIRECTORY in paths:
-        kept["PYTHONPATH"] = os.pathsep.join(p for p in paths if p != standalone.SITE_DIRECTORY)
+    if inject.SITE_DIRECTORY in paths:
+        kept["PYTHONPATH"] = os.pathsep.join(p for p in paths if p != inject.SITE_DIRECTORY)
     return kept
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import logging
 import os
 import time
@@ -17,16 +18,17 @@ from trainlaunch.host.output import own_folder
 from trainlaunch.job import training_module
 from trainlaunch.job.job import Job, masker
 from trainlaunch.job.narration import (
+    Advice,
     closing_line,
     distribution_name,
-    opening_lines,
+    opening_line,
     unused_settings,
 )
 from trainlaunch.job.preparation import Parts
 from trainlaunch.model.environment import Environment
 from trainlaunch.model.errors import LaunchError
 from trainlaunch.model.events import Event
-from trainlaunch.model.outcome import Failure, Outcome
+from trainlaunch.model.outcome import Failure, Kind, Outcome
 from trainlaunch.model.platform import Results
 from trainlaunch.runners.base import Runner
 from trainlaunch.system import installation, signals
@@ -56,8 +58,7 @@ def run_and_report(runner: Runner | None = None, *, init: int | None = None) -> 
             writer.mask = masker(env)
             # To `logging`, 0 would mean the root logger's level.
             log.setLevel(max(1, env.log_level))
-            for line in opening_lines(env, runner):
-                log.info("%s", line)
+            log.info("%s", opening_line(env, runner))
             for line in unused_settings(env):
                 log.warning("%s", line)
             for problem in filter(None, (installation.problem(), *platform.warnings(env))):
@@ -65,8 +66,10 @@ def run_and_report(runner: Runner | None = None, *, init: int | None = None) -> 
             job = job_for(
                 env, runner, Parts(set_up=partial(_set_up, env, results, afterwards), init=init)
             )
-            job.observers.append(timeline.append)
+            advice = Advice(env, runner)
+            job.observers += [timeline.append, advice.observe]
             outcome = job.run()
+            advice.give()
             if outcome.succeeded:
                 results.write_success()
         except Exception as error:
@@ -86,19 +89,21 @@ def run_and_report(runner: Runner | None = None, *, init: int | None = None) -> 
 
 
 def job_for(env: Environment, runner: Runner | None, parts: Parts) -> Job:
+    parts = dataclasses.replace(parts, ties_loosely=not runner)
     if not runner and training_module.is_wanted(env):
         return training_module.module_job(env, parts)
     return Job(env, runner, parts=parts)
 
 
 def report_killed_launcher(number: int) -> None:
-    if number in signals.SIGNALS:
+    kind = Kind.STOP if number in signals.SIGNALS else Kind.LAUNCH
+    if kind is Kind.STOP:
         summary = f"stopped by {signal_name(number)} before the script had started"
     else:
         summary = f"the launcher was killed by {signal_name(number)}"
     platform = platforms.detect(os.environ)
     host = platform.host_name(os.environ)
-    platform.results(os.environ).write_failure(Failure(host, summary), host, str)
+    platform.results(os.environ).write_failure(Failure(host, summary, kind=kind), host, str)
 
 
 def _set_up(env: Environment, results: Results, afterwards: contextlib.ExitStack) -> None:

@@ -9,11 +9,11 @@ from typing import Callable, Sequence
 
 from trainlaunch.cluster.joining import join
 from trainlaunch.diagnosis.masking import Masker
-from trainlaunch.host.loop import run_host
-from trainlaunch.host.policy.attempt import Host
-from trainlaunch.host.policy.events import StacksSignalled, StopSignalled
-from trainlaunch.host.policy.host import HostPolicy
+from trainlaunch.host.attempt import Host
+from trainlaunch.host.events import StacksSignalled, StopSignalled
+from trainlaunch.host.lifecycle import HostPolicy
 from trainlaunch.host.variables import Variables
+from trainlaunch.inject import ROOT_VARIABLE
 from trainlaunch.job.preparation import AttemptPreparation, Parts, preview
 from trainlaunch.model.environment import Environment
 from trainlaunch.model.errors import LaunchError
@@ -23,7 +23,6 @@ from trainlaunch.model.plan import Plan
 from trainlaunch.model.samples import Sample
 from trainlaunch.runners.base import DistributedRunner, ProcessRunner, Runner
 from trainlaunch.runners.registry import choose_runner, takes_part
-from trainlaunch.standalone import ROOT_VARIABLE
 from trainlaunch.system import signals
 from trainlaunch.system.gpus import GpuWatch
 
@@ -66,9 +65,23 @@ class Job:
         return hosts if self.env.current_host in hosts else (self.env.current_host,)
 
     @property
+    def is_loosely_tied(self) -> bool:
+        """Whether it shares failures, stops and restarts with hosts that it does not wait for."""
+        env = self.env
+        is_wanted = self.parts.ties_loosely and env.settings.tie_hosts and not env.distributions
+        return is_wanted and len(env.hosts) > 1 and len(self.tied_hosts) == 1
+
+    @property
+    def linked_hosts(self) -> Sequence[str]:
+        """The hosts that it is tied to in either way, the leader first."""
+        if not self.is_loosely_tied:
+            return self.tied_hosts
+        return sorted(self.env.hosts, key=lambda host: host != self.env.leader)
+
+    @property
     def link_port(self) -> int:
         usual = self.env.settings.link_port + self.parts.link_port_offset
-        return self.env.port_on(self.tied_hosts[0], usual)
+        return self.env.port_on(self.linked_hosts[0], usual)
 
     def plan(self) -> Plan:
         """What ``run`` would start. Code that is not there yet is read from a temporary copy."""
@@ -95,12 +108,18 @@ class Job:
 
     def _join_and_run(self) -> Outcome:
         # It needs psutil, which a script that only imports us should not pay for.
-        from trainlaunch.host.executor import Executor
+        from trainlaunch.host.machine import Executor, run_host
 
         env, hosts = self.env, self.tied_hosts
         try:
             # Join first, so that a failed fetch or install reaches every host.
-            link = join(env, hosts, self.link_port, self._queue.put)
+            link = join(
+                env,
+                self.linked_hosts,
+                self.link_port,
+                self._queue.put,
+                is_loose=self.is_loosely_tied,
+            )
         except LaunchError as error:
             return Outcome(Failure(env.current_host, str(error)))
         is_nested = ROOT_VARIABLE in env.variables
@@ -109,9 +128,12 @@ class Job:
             env.settings,
             is_leader=env.current_host == hosts[0],
             is_tied=len(hosts) > 1,
+            is_loosely_tied=self.is_loosely_tied,
+            is_only_host=len(env.hosts) == 1,
             is_nested=is_nested,
             expects_model=self.parts.expects_model and env.leader in hosts and not is_nested,
             extra_grace=self.parts.extra_grace,
+            mask=self.mask,
         )
         policy = HostPolicy(host)
         executor = Executor(

@@ -14,12 +14,12 @@ import sys
 import threading
 from typing import NoReturn
 
+from trainlaunch.inject import JOB_VARIABLE, control
 from trainlaunch.job import job
 from trainlaunch.model import serial
 from trainlaunch.model.environment import CONTAINERS
 from trainlaunch.model.events import ActivityBegan, AttemptEnded, Event
 from trainlaunch.model.outcome import Failure
-from trainlaunch.standalone import JOB_VARIABLE, control
 from trainlaunch.system import signals
 from trainlaunch.system.spawning import raise_file_limit
 
@@ -89,7 +89,7 @@ def _failure_behind(error: BaseException | None) -> Failure | None:
 def _wait_for_release(launcher: str, failure: Failure | None) -> NoReturn:
     """TensorFlow's container has its parameter server in this process."""
     _flush()
-    with contextlib.suppress(OSError), control.connect(launcher) as connection:
+    with contextlib.suppress(OSError), contextlib.closing(control.connect(launcher)) as connection:
         connection.sendall(control.ModuleReturned(os.getpid(), serial.to_json(failure)).encode())
         connection.recv(1)
     _exit(failure.exit_code if failure else 0)

@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
+import logging
 import resource
 import sys
+import threading
 import time
 from typing import Sequence
 
 from trainlaunch import __version__
 from trainlaunch.model.environment import Environment
 from trainlaunch.model.errors import LaunchError, setting_key
-from trainlaunch.model.events import Event, seconds_by_activity
+from trainlaunch.model.events import Event, RanksSeen, TasksStarted, seconds_by_activity
 from trainlaunch.model.samples import Sample, idle_gpus
 from trainlaunch.runners.base import Runner
 from trainlaunch.runners.registry import DISTRIBUTIONS
+
+log = logging.getLogger("trainlaunch")
+
+_ADVICE_SECONDS = 600
 
 
 def distribution_name(env: Environment, runner: Runner | None) -> str:
@@ -23,30 +30,67 @@ def distribution_name(env: Environment, runner: Runner | None) -> str:
     return env.distributions[0] if env.distributions else "none"
 
 
-def opening_lines(env: Environment, runner: Runner | None) -> list[str]:
+def opening_line(env: Environment, runner: Runner | None) -> str:
     first = f"Version {__version__} on {env.current_host}, one of {len(env.hosts)}"
     try:
-        name = distribution_name(env, runner)
-        runner = runner or DISTRIBUTIONS[name]()
-        tied = runner.tied_hosts(env)
-        processes = runner.processes_here(env) if env.current_host in tied else 1
+        name, tied, processes = _shape(env, runner)
     except LaunchError:
         # It comes up again once the other hosts can be told.
-        return [first]
+        return first
     role = "it runs the script by itself"
     if env.current_host in tied:
         leads = env.current_host == tied[0]
         role = f"it leads under {name}" if leads else f"it follows {tied[0]} under {name}"
     gpus, channels = env.devices.gpus, ", ".join(env.channels) or "none"
     hosts = ", ".join([*env.hosts[:4], *(["..."] if len(env.hosts) > 4 else [])])
-    lines = [
-        f"{first} ({hosts}): {role}. Processes: {processes}. GPUs: {gpus}. Channels: {channels}"
-    ]
-    key = setting_key("distribution")
+    return f"{first} ({hosts}): {role}. Processes: {processes}. GPUs: {gpus}. Channels: {channels}"
+
+
+class Advice:
+    """Remarks on hosts and GPUs that may sit idle, unless the script starts ranks of its own.
+
+    That shows only as it runs, so the remarks come after ten minutes, or at an earlier end.
+    """
+
+    def __init__(self, env: Environment, runner: Runner | None) -> None:
+        self._lines = _idle_resources(env, runner) if env.settings.watch else []
+        self._timer = threading.Timer(_ADVICE_SECONDS, self.give)
+        self._timer.name, self._timer.daemon = "advice", True
+        self._has_run = False
+
+    def observe(self, event: Event) -> None:
+        if isinstance(event, RanksSeen):
+            self._lines = []
+        elif isinstance(event, TasksStarted) and self._lines and not self._has_run:
+            self._has_run = True
+            with contextlib.suppress(RuntimeError):
+                self._timer.start()
+
+    def give(self) -> None:
+        self._timer.cancel()
+        lines, self._lines = self._lines, []
+        for line in lines if self._has_run else ():
+            log.info("%s", line)
+
+
+def _shape(env: Environment, runner: Runner | None) -> tuple[str, Sequence[str], int]:
+    """The distribution's name, the tied hosts, and the number of processes on this one."""
+    name = distribution_name(env, runner)
+    runner = runner or DISTRIBUTIONS[name]()
+    tied = runner.tied_hosts(env)
+    return name, tied, runner.processes_here(env) if env.current_host in tied else 1
+
+
+def _idle_resources(env: Environment, runner: Runner | None) -> list[str]:
+    try:
+        name, tied, processes = _shape(env, runner)
+    except LaunchError:
+        return []
+    lines, gpus = [], env.devices.gpus
     if len(env.hosts) > 1 and not tied:
         lines.append(
             f"No distribution is on, so each of the {len(env.hosts)} hosts runs the script by "
-            f"itself. If the script does not connect them, set {key}"
+            f"itself. If the script does not connect them, set {setting_key('distribution')}"
         )
     if processes == 1 and gpus > 1 and name not in ("leader", "ray"):
         lines.append(

@@ -18,7 +18,7 @@ from typing import Callable, Iterator, Sequence
 from trainlaunch.cluster.messages import Member, Ready
 from trainlaunch.cluster.names import Resolver
 from trainlaunch.cluster.ssh import JobSsh
-from trainlaunch.host.policy.actions import Planned, Step
+from trainlaunch.host.actions import Planned, Step
 from trainlaunch.host.variables import Variables
 from trainlaunch.model.entry_point import EntryPoint
 from trainlaunch.model.environment import Environment
@@ -66,6 +66,8 @@ class Parts:
     #: Called first, after joining the other hosts, so that its error reaches them all.
     set_up: Callable[[], None] = lambda: None
     expects_model: bool = True
+    #: Whether hosts with no distribution share failures, stops and restarts.
+    ties_loosely: bool = False
     link_port_offset: int = 0
     extra_grace: float = 0
     #: The process that adopts our orphans, and kills them when we exit.

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import glob
+import json
 import os
 import shlex
 import signal
 import sys
+from pathlib import Path
 from typing import Mapping, Sequence
 
 from trainlaunch.diagnosis.masking import Masker
@@ -17,6 +20,7 @@ from trainlaunch.local.control import Platform
 from trainlaunch.local.hosts import Host
 from trainlaunch.local.logs import Trigger
 from trainlaunch.local.request import Request
+from trainlaunch.model.events import CrashTolerated
 from trainlaunch.model.outcome import REASON_LIMIT
 
 _NAMES_SHOWN = 10
@@ -59,6 +63,7 @@ class Summary:
             metrics.describe(self.tallies),
             self._pasted(),
             self._warnings,
+            self._tolerated_crashes(),
             self._verdict(failed, platform),
             self._places(),
         ]
@@ -68,6 +73,26 @@ class Summary:
         if platform.killed:
             return 128 + signal.SIGKILL
         return exit_code(failed.process.returncode) if failed else 0
+
+    def _reports(self) -> list[str]:
+        return sorted(
+            glob.glob(os.path.join(glob.escape(self._output), workspace.DATA, FOLDER, "*.json"))
+        )
+
+    def _tolerated_crashes(self) -> list[str]:
+        lines = []
+        for path in self._reports():
+            with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+                report = json.loads(Path(path).read_bytes())
+                crashes = (CrashTolerated(**crash) for crash in report["tolerated_crashes"])
+                lines += [_printable(f"{report['host']}: {crash.line}") for crash in crashes]
+        more = len(lines) - _NAMES_SHOWN
+        shown = [*lines[:_NAMES_SHOWN], *([f"... and {more} more"] if more > 0 else [])]
+        return (
+            ["Crashes that did not fail the job:", *(f"  {line}" for line in shown)]
+            if lines
+            else []
+        )
 
     def _pasted(self) -> list[str]:
         if not (settings := self._request.pasted):
@@ -91,8 +116,7 @@ class Summary:
         if (reason or platform.interrupted) and any(t.has_matched for t in self.triggers):
             lines.append("Hint: the hosts have no network here. Give them one with --network.")
         if original := self._request.job.failure_reason.strip():
-            printable = "".join(c if c.isprintable() else " " for c in original)
-            lines.append(f"On SageMaker it failed with: {' '.join(printable.split())[:300]}")
+            lines.append(f"On SageMaker it failed with: {_printable(original)[:300]}")
         return lines
 
     def _places(self) -> list[str]:
@@ -107,10 +131,13 @@ class Summary:
                 lines.append(
                     "Warning: the job has no CheckpointConfig, so SageMaker would lose them."
                 )
-        reports = os.path.join(glob.escape(self._output), workspace.DATA, FOLDER, "*.json")
-        if glob.glob(reports):
+        if self._reports():
             lines.append(f"To see what happened, run: train report {shlex.quote(self._output)}")
         return lines
+
+
+def _printable(text: str) -> str:
+    return " ".join("".join(c if c.isprintable() else " " for c in text).split())
 
 
 def _status_line(host: Host, platform: Platform) -> str:

@@ -49,6 +49,25 @@ class FailureFound(Event):
 
 
 @dataclass(frozen=True)
+class RanksSeen(Event):
+    """The script has started ranks of its own, or has joined a collective."""
+
+
+@dataclass(frozen=True)
+class CrashTolerated(Event):
+    """A Python below the script has crashed, and has not failed the attempt. Like ones are one."""
+
+    name: str
+    rank: Optional[int]
+    summary: str
+    count: int
+
+    @property
+    def line(self) -> str:
+        return f"{self.name}: {self.summary}" + (f", {self.count} times" if self.count > 1 else "")
+
+
+@dataclass(frozen=True)
 class StackGroup(Record):
     #: Such as "rank 1".
     members: Tuple[str, ...]
@@ -77,6 +96,8 @@ AnyEvent = Union[
     TasksStarted,
     ProcessEnded,
     FailureFound,
+    RanksSeen,
+    CrashTolerated,
     StacksTaken,
     AttemptEnded,
 ]

@@ -1,5 +1,6 @@
 """How a job ended."""
 
+import enum
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Optional, Tuple
 
@@ -11,17 +12,61 @@ if TYPE_CHECKING:
 # SageMaker shows this many characters of the failure file.
 REASON_LIMIT = 1024
 
-# Values of Failure.doubt: how likely a report is to be the mere echo of another.
-CERTAIN = 0
-CIRCUMSTANCE = 1  # an exit that nothing explains, or a host that has just fallen silent
-VICTIM = 2  # an error of the kind that a peer's death provokes
-ENGINE = 3  # mpirun or torchrun gave up
-DEBRIS = 4  # what follows when an engine gives up
+
+class Kind(str, enum.Enum):
+    """What sort of thing has gone wrong. Reports hold these values, so they never change."""
+
+    EXCEPTION = "exception"
+    EXIT = "exit"
+    SIGNAL = "signal"
+    OUT_OF_MEMORY = "out_of_memory"
+    OWN_REASON = "own_reason"
+    EARLY_EXIT = "early_exit"
+    STOP = "stop"
+    STOP_OVERDUE = "stop_overdue"
+    HANG = "hang"
+    RULE = "rule"
+    NO_MODEL = "no_model"
+    LOST_HOST = "lost_host"
+    STEP = "step"
+    SERVICE = "service"
+    LAUNCH = "launch"
+
+
+class Doubt(enum.IntEnum):
+    """How likely a failure is to be only the consequence of another. The lowest is the cause."""
+
+    NONE = 0
+    #: An exit that nothing explains, or a host that has just fallen silent.
+    UNEXPLAINED = 1
+    #: A lost connection or a timeout, which a peer may or may not have caused.
+    POSSIBLE_ECHO = 2
+    #: A rank has gone without a word. It may have been killed, or have ended well.
+    VANISHED = 3
+    #: A collective says that it has lost a peer.
+    ECHO = 4
+    #: mpirun or torchrun has given up.
+    ENGINE = 5
+    #: What follows when an engine gives up.
+    ABANDONED = 6
+
+
+class Sign(str, enum.Enum):
+    """What a library's words mean. ``diagnosis/signatures.py`` has the words."""
+
+    LOST_PEER = "lost_peer"
+    LOST_CONNECTION = "lost_connection"
+    COLLECTIVE_TIMEOUT = "collective_timeout"
+    TIMEOUT = "timeout"
+    MPI_ABORT = "mpi_abort"
+    KILLED_WORKER = "killed_worker"
+    NO_ROOM = "no_room"
+    HARDWARE = "hardware"
 
 
 @dataclass(frozen=True)
 class Failure(Record):
-    """One thing that went wrong, on one host."""
+    """One thing that went wrong, on one host, in words."""
 
     host: str
     summary: str
@@ -31,7 +76,11 @@ class Failure(Record):
     #: The part of the job that failed: "fetch", "requirements", "package", "set-up", "run",
     #: "rule", "end" or "link". Only a failure in "run" leads to a restart.
     phase: str = "run"
-    doubt: int = CERTAIN
+    kind: Kind = Kind.LAUNCH
+    doubt: Doubt = Doubt.NONE
+    signs: Tuple[Sign, ...] = ()
+    #: The details say where the ranks were.
+    has_places: bool = False
 
     def __post_init__(self) -> None:
         # The system keeps only the low byte of a status, which would turn 256 into success.
@@ -41,10 +90,14 @@ class Failure(Record):
         object.__setattr__(self, "details", self.details[:REASON_LIMIT])
 
     @property
+    def headline(self) -> str:
+        place = self.host if self.rank is None else f"{self.host} rank {self.rank}"
+        return f"{place}: {self.summary}"
+
+    @property
     def reason(self) -> str:
         """The text for the failure file, most important first."""
-        place = self.host if self.rank is None else f"{self.host} rank {self.rank}"
-        return f"{place}: {self.summary}\n{self.details}"[:REASON_LIMIT].rstrip()
+        return f"{self.headline}\n{self.details}"[:REASON_LIMIT].rstrip()
 
 
 @dataclass(frozen=True)

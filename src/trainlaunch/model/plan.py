@@ -49,7 +49,7 @@ class Command(Record):
 class Ranks(Record):
     """Tasks that an engine (mpirun, torchrun) asks for.
 
-    The engine starts ``standalone.RANK_PROXY`` in place of each rank. The proxy hands the engine's
+    The engine starts ``inject.RANK_PROXY`` in place of each rank. The proxy hands the engine's
     variables to this host's launcher, which runs ``command`` as its own child. So arguments,
     secrets, output, signals and exit statuses never pass through the engine.
     """

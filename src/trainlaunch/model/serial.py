@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections.abc
 import dataclasses
+import enum
 import functools
 import typing
 from typing import Any, Mapping
@@ -18,13 +19,16 @@ def to_json(value: Any) -> Any:
         kind: Any = type(value)
         fields = {name: to_json(getattr(value, name)) for name in _field_types(kind)}
         return {"type": kind.__name__, **fields}
+    if isinstance(value, enum.Enum):
+        return value.value
     return list(map(to_json, value)) if isinstance(value, (list, tuple)) else value
 
 
 def from_json(kind: Any, value: Any, *, has_types: bool = True) -> Any:
     """Raises ValueError unless the value is of that kind, which may be a union of records.
 
-    Without ``has_types``, objects need not name their classes.
+    Without ``has_types``, objects need not name their classes, and may lack a field whose
+    metadata says that it is ``optional``.
     """
     origin, parameters = typing.get_origin(kind), typing.get_args(kind)
     if origin is typing.Union:
@@ -43,6 +47,8 @@ def from_json(kind: Any, value: Any, *, has_types: bool = True) -> Any:
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
         if not has_types or value.get("type") == kind.__name__:
             return kind(**_fields(kind, value, has_types))
+    elif isinstance(kind, enum.EnumMeta) and type(value) in (int, str):
+        return kind(value)
     elif type(value) is kind or (kind is float and type(value) is int):
         return value
     raise ValueError(f"{value!r:.60} is no {getattr(origin or kind, '__name__', 'list')}")
@@ -52,6 +58,8 @@ def _fields(kind: Any, value: Mapping[str, Any], has_types: bool) -> dict[str, A
     fields = {}
     for name, field_type in _field_types(kind).items():
         if name not in value:
+            if not has_types and kind.__dataclass_fields__[name].metadata.get("optional"):
+                continue
             raise ValueError(f"{name} is missing")
         try:
             fields[name] = from_json(field_type, value[name], has_types=has_types)

@@ -8,7 +8,7 @@ import os
 from typing import Callable
 
 from trainlaunch.model.errors import LaunchError
-from trainlaunch.model.outcome import Failure
+from trainlaunch.model.outcome import Failure, Kind
 
 log = logging.getLogger("trainlaunch")
 
@@ -62,10 +62,10 @@ class ResultFiles:
         if not os.path.isdir(os.path.dirname(self._directory)):
             return
         own = self.own_reason()
-        if not own:
-            text = cause.reason
-        elif cause.host == host and mask(own).strip()[:80] in cause.summary:
+        if own and cause.host == host and cause.kind is Kind.OWN_REASON:
             text = mask(own)
+        elif mask(own).strip() in cause.reason:
+            text = cause.reason
         else:
             text = f"{cause.reason}\n{mask(own)}"
         with contextlib.suppress(OSError):

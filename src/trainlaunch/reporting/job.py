@@ -120,6 +120,19 @@ class Job(Record):
             if not any(c and f.is_same(c) for c in (causes.get(f.attempt), self.cause))
         )
 
+    @functools.cached_property
+    def tolerated_crashes(self) -> list[Group]:
+        """The crashes that have failed no attempt."""
+        return _grouped(
+            (
+                crash.line,
+                crash.line,
+                (report.host, "" if crash.rank is None else f"rank {crash.rank}"),
+            )
+            for report in self.reports
+            for crash in report.tolerated_crashes
+        )
+
     @property
     def result(self) -> str:
         """One of "failed", "unknown", "stopped" and "succeeded"."""

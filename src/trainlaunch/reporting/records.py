@@ -6,12 +6,13 @@ The annotations are evaluated, on Python 3.8 too.
 import itertools
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Dict, Iterator, Optional, Tuple
 
 from trainlaunch import __version__
 from trainlaunch.diagnosis.report import FORMAT_VERSION, SIZE_LIMIT
-from trainlaunch.model.events import StackGroup
+from trainlaunch.model.events import CrashTolerated, StackGroup
+from trainlaunch.model.outcome import Kind
 from trainlaunch.model.record import Record
 from trainlaunch.model.samples import Sample
 from trainlaunch.model.serial import from_json
@@ -20,6 +21,8 @@ from trainlaunch.model.serial import from_json
 LARGEST_FILE = 6 * SIZE_LIMIT
 STAGES = {"Waiting": ("wait",), "Set-up": ("fetch", "install"), "Running": ("run", "stop")}
 _LATEST_TIME, _LARGEST_NUMBER = 1e11, 1e20
+# For the keys that were added to version 1 after its first release.
+_OPTIONAL = {"optional": True}
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class Cause(Record):
     summary: str
     details: str
     exit_code: int
+    #: A value of ``outcome.Kind``. Empty in the reports of release 0.2.
+    kind: str = field(default="", metadata=_OPTIONAL)
 
     @property
     def place(self) -> str:
@@ -37,17 +42,16 @@ class Cause(Record):
     @property
     def culprit(self) -> Optional[str]:
         """The host to blame. A hang bears the name of the leader, which has only noticed it."""
-        return (
-            None
-            if re.match(r"no \w+ .{0,40}\((hang|startup)_timeout\)", self.summary)
-            else self.host
-        )
+        is_hang = self.kind == Kind.HANG
+        if not self.kind:
+            is_hang = bool(re.match(r"no \w+ .{0,40}\((hang|startup)_timeout\)", self.summary))
+        return None if is_hang else self.host
 
 
 @dataclass(frozen=True)
 class Failure(Cause):
-    time: float
-    attempt: int
+    time: float = 0
+    attempt: int = 0
 
     def is_same(self, cause: Cause) -> bool:
         return (self.place, self.summary) == (cause.place, cause.summary)
@@ -108,6 +112,7 @@ class Report(Record):
     attempts: Tuple[Attempt, ...]
     samples: Tuple[Sample, ...]
     shortened: bool
+    tolerated_crashes: Tuple[CrashTolerated, ...] = field(default=(), metadata=_OPTIONAL)
 
     @property
     def result(self) -> str:

@@ -7,7 +7,7 @@ import textwrap
 from typing import Sequence
 
 from trainlaunch.local import metrics
-from trainlaunch.reporting.job import Job
+from trainlaunch.reporting.job import Group, Job
 from trainlaunch.reporting.records import STAGES, Report
 from trainlaunch.reporting.words import attempt_name, duration, lines_of, printable
 
@@ -19,7 +19,8 @@ def summary_lines(job: Job) -> list[str]:
         _verdict(job),
         [f"Warning: {warning}" for warning in job.warnings],
         _restarts(job),
-        _other_failures(job),
+        _groups("Other failures:", job.other_failures),
+        _groups("Crashes that did not fail the job:", job.tolerated_crashes),
         _stacks(job),
         [job.description, *_hosts(job)],
         _table([[f"{usage.title}:", usage.spread] for usage in job.usage]),
@@ -44,10 +45,9 @@ def _restarts(job: Job) -> list[str]:
     return lines
 
 
-def _other_failures(job: Job) -> list[str]:
-    groups = job.other_failures
+def _groups(title: str, groups: Sequence[Group]) -> list[str]:
     lines = [f"  {group.who}: {group.text}" for group in groups[:_ITEMS_SHOWN]]
-    return ["Other failures:", *lines, *_more(len(groups) - _ITEMS_SHOWN)] if groups else []
+    return [title, *lines, *_more(len(groups) - _ITEMS_SHOWN)] if groups else []
 
 
 def _stacks(job: Job) -> list[str]:

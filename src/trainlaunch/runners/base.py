@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import socket
 from dataclasses import dataclass, field
 from typing import ClassVar, Mapping, Sequence
 
@@ -47,6 +48,10 @@ class Readiness(Record):
     remarks: str = ""
 
 
+def has_interface(env: Environment) -> bool:
+    return env.network_interface in dict(socket.if_nameindex()).values()
+
+
 class Runner:
     """Subclass this and write ``plan``. The other steps are optional, and run in this order."""
 
@@ -84,12 +89,18 @@ class Runner:
 
 
 class ProcessRunner(Runner):
-    """Runs the entry point once on each host. The hosts know nothing of each other."""
+    """Runs the entry point once on each host. It is for the script to connect them."""
 
     name = "none"
 
+    def probe(self, env: Environment) -> Facts:
+        return Facts(has_interface=has_interface(env))
+
     def plan(self, env: Environment, entry: EntryPoint, facts: Facts) -> Plan:
-        return Plan(tasks=[entry.command()])
+        # Left to itself, gloo binds to 127.0.0.1 when the hostname does not resolve.
+        has_peers = len(env.hosts) > 1 and facts.has_interface
+        defaults = {"GLOO_SOCKET_IFNAME": env.network_interface} if has_peers else {}
+        return Plan(tasks=[entry.command(defaults)])
 
 
 class DistributedRunner(Runner):

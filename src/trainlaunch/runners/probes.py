@@ -6,7 +6,7 @@ import socket
 
 from trainlaunch.model.environment import Environment
 from trainlaunch.model.errors import LaunchError, pip_line
-from trainlaunch.runners.base import Facts
+from trainlaunch.runners.base import Facts, has_interface
 from trainlaunch.system.programs import find_program, is_installed
 
 RDMA_INSTANCES = (
@@ -32,7 +32,7 @@ def probe_host(env: Environment, *programs: str) -> Facts:
     found = {name: find_program(name, env.variables) for name in programs}
     return Facts(
         programs={name: path for name, path in found.items() if path},
-        has_interface=env.network_interface in dict(socket.if_nameindex()).values(),
+        has_interface=has_interface(env),
     )
 
 

@@ -6,7 +6,7 @@ import os
 import re
 import socket
 
-from trainlaunch import standalone
+from trainlaunch import inject
 from trainlaunch.model.environment import Environment
 from trainlaunch.model.errors import LaunchError
 from trainlaunch.runners.base import Facts
@@ -40,8 +40,8 @@ def hostname_variables(
 
 
 def _hostname_library() -> str:
-    for name in os.listdir(standalone.DIRECTORY):
-        path = os.path.join(standalone.DIRECTORY, name)
+    for name in os.listdir(inject.DIRECTORY):
+        path = os.path.join(inject.DIRECTORY, name)
         # LD_PRELOAD splits at spaces and colons.
         if name.startswith("hostname.") and name.endswith(".so") and not re.search("[ :]", path):
             return path
@@ -50,13 +50,13 @@ def _hostname_library() -> str:
 
 def _build_hostname_library(env: Environment) -> None:
     """A bundle has only the source, because it must fit any architecture."""
-    source = os.path.join(standalone.DIRECTORY, "hostname.c")
+    source = os.path.join(inject.DIRECTORY, "hostname.c")
     compiler = find_program("gcc", env.variables) or "cc"
     # Hosts on one machine share the folder.
-    partial = os.path.join(standalone.DIRECTORY, f"partial-{os.urandom(6).hex()}")
+    partial = os.path.join(inject.DIRECTORY, f"partial-{os.urandom(6).hex()}")
     argv = [compiler, "-shared", "-fPIC", "-o", partial, source]
     if probe(argv, env.variables, env.settings.probe_timeout, warn=True) is not None:
-        os.replace(partial, os.path.join(standalone.DIRECTORY, "hostname.so"))
+        os.replace(partial, os.path.join(inject.DIRECTORY, "hostname.so"))
 
 
 def _private_dir(env: Environment) -> str:

@@ -7,7 +7,7 @@ import os
 import sys
 from typing import Sequence
 
-from trainlaunch import standalone, tf_config
+from trainlaunch import inject, tf_config
 from trainlaunch.model.entry_point import EntryPoint
 from trainlaunch.model.environment import Environment
 from trainlaunch.model.plan import Command, Plan
@@ -15,7 +15,7 @@ from trainlaunch.runners import probes
 from trainlaunch.runners.base import DistributedRunner, Facts, Readiness, WrappingRunner
 from trainlaunch.system.programs import probe
 
-_SERVER = os.path.join(standalone.DIRECTORY, "tensorflow_server.py")
+_SERVER = os.path.join(inject.DIRECTORY, "tensorflow_server.py")
 # Hosts never finish importing TensorFlow together, and by default the first waits 1 s to redial.
 _QUICK_REDIAL = {"TF_GRPC_DEFAULT_OPTIONS": "grpc.initial_reconnect_backoff_ms=100"}
 

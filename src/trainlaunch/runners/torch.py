@@ -6,13 +6,13 @@ import re
 import shlex
 import sys
 
+from trainlaunch.inject import RANK_PROXY
 from trainlaunch.model.entry_point import EntryPoint
 from trainlaunch.model.environment import Environment
 from trainlaunch.model.errors import LaunchError, setting_key
 from trainlaunch.model.plan import Command, Plan, Ranks
 from trainlaunch.runners import probes
 from trainlaunch.runners.base import DistributedRunner, Facts, Readiness, WrappingRunner
-from trainlaunch.standalone import RANK_PROXY
 from trainlaunch.system.programs import find_program, installed
 
 XLA_WORKER_PORT = 43857

@@ -11,7 +11,7 @@ from codecs import BOM_UTF8
 from importlib.machinery import PathFinder
 from itertools import islice
 
-from trainlaunch import standalone
+from trainlaunch import inject
 from trainlaunch.model.errors import LaunchError
 from trainlaunch.staging.packages import is_package
 
@@ -130,7 +130,7 @@ def _executable(name: str, path: str) -> tuple[str, ...]:
     with open(path, "rb") as file:
         start = file.read(1 << 16)
     if start.startswith(b"\x7fELF"):
-        return (f"./{name}",) if runnable else (*standalone.MENDER, f"./{name}")
+        return (f"./{name}",) if runnable else (*inject.MENDER, f"./{name}")
     first_line = start.replace(BOM_UTF8, b"", 1).partition(b"\n")[0]
     interpreter = os.fsdecode(first_line[2:]).split() if first_line.startswith(b"#!") else []
     if interpreter and not os.path.exists(interpreter[0]):
@@ -139,7 +139,7 @@ def _executable(name: str, path: str) -> tuple[str, ...]:
             "Install it, or change that line."
         )
     if (interpreter and not runnable) or start.startswith(BOM_UTF8) or b"\r\n" in start:
-        return (*standalone.MENDER, f"./{name}")
+        return (*inject.MENDER, f"./{name}")
     return (f"./{name}",) if interpreter else ("/bin/sh", f"./{name}")
 
 

@@ -11,6 +11,7 @@ import os
 import shutil
 import sys
 
+from trainlaunch.inject.control import explain_step
 from trainlaunch.model.errors import LaunchError
 from trainlaunch.staging import archive, without_file_scheme
 from trainlaunch.staging.folder import Folder, skip
@@ -78,4 +79,5 @@ if __name__ == "__main__":
     try:
         fetch(*sys.argv[1:])
     except LaunchError as error:
+        explain_step(str(error))
         sys.exit(str(error))

@@ -13,8 +13,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-from trainlaunch.diagnosis.installs import SECOND_TRY, install_cause
+from trainlaunch.diagnosis.hints import INSTALL_HINTS, Situation, hint_for
+from trainlaunch.diagnosis.installs import install_cause
 from trainlaunch.diagnosis.statuses import exit_code
+from trainlaunch.inject.control import explain_step
 from trainlaunch.model.errors import LaunchError, setting_key
 from trainlaunch.staging import codeartifact
 from trainlaunch.staging.packages import read_pyproject
@@ -58,7 +60,7 @@ class Installer:
                 return 0
             if not is_installed("pip"):
                 return self._explain(status, argv, {**variables, **_UV_TELLS})
-            log.warning("uv failed, %s", SECOND_TRY)
+            log.warning("uv failed, so pip gets a try")
         elif not is_installed("pip"):
             raise LaunchError(
                 "this image has neither pip nor uv. Add this line to the Dockerfile: "
@@ -99,11 +101,17 @@ def main(target: str, requirements: str, cache: str, directory: str) -> int:
         text = Path(requirements).read_text("utf-8-sig", "replace") if requirements else ""
         installer = Installer(variables, text)
         if target == "requirements":
-            return installer.install("-r", requirements)
-        # Together, so that the package cannot move a pinned version.
-        together = requirements and not re.search(_HASH_OR_OWN_PATH, text)
-        pins = ["-r", requirements] if together else []
-        return _install_package(installer, pins, optional=target == "optional-package")
+            status = installer.install("-r", requirements)
+        else:
+            # Together, so that the package cannot move a pinned version.
+            together = requirements and not re.search(_HASH_OR_OWN_PATH, text)
+            pins = ["-r", requirements] if together else []
+            status = _install_package(installer, pins, optional=target == "optional-package")
+    if status and (cause := install_cause(installer.errors)):
+        explain_step(
+            cause, hint_for(f"{cause}\n{installer.errors[-2000:]}", Situation(), INSTALL_HINTS)
+        )
+    return status
 
 
 def _install_package(installer: Installer, pins: list[str], *, optional: bool) -> int:
@@ -118,12 +126,12 @@ def _install_package(installer: Installer, pins: list[str], *, optional: bool) -
     if not is_loose and not (optional and re.search(_UNAVAILABLE, installer.errors)):
         log.info("To run the code as it is, set %s to false", setting_key("install_package"))
         return status
-    cause = install_cause(installer.errors.splitlines())
+    cause = install_cause(installer.errors)
     log.warning("The code cannot be installed, so only its dependencies are installed: %s", cause)
     dependencies = tables.get("project", {}).get("dependencies")
     status = installer.install(*pins, "--", *dependencies) if dependencies else 0
     if status and optional:
-        cause = install_cause(installer.errors.splitlines())
+        cause = install_cause(installer.errors)
         log.warning("The script runs without the dependencies in pyproject.toml: %s", cause)
         return 0
     return status
@@ -145,4 +153,5 @@ if __name__ == "__main__":
     try:
         sys.exit(main(*sys.argv[1:]))
     except LaunchError as error:
+        explain_step(str(error))
         sys.exit(f"error: {error}")

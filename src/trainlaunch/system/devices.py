@@ -7,8 +7,8 @@ import logging
 import os
 from typing import Mapping
 
+from trainlaunch.inject import JOB_VARIABLE
 from trainlaunch.model.environment import Devices
-from trainlaunch.standalone import JOB_VARIABLE
 from trainlaunch.system.programs import find_program, probe
 
 log = logging.getLogger("trainlaunch")

@@ -8,7 +8,7 @@ import time
 from typing import Callable, Protocol
 
 LONGEST_LINE = 1 << 20
-#: What ``standalone/tag.py`` puts before the lines of a rank that we did not start.
+#: What ``inject/tags.py`` puts before the lines of a rank that we did not start.
 RANK_TAG = re.compile(rb"^\[rank (\d{1,9})\] ")
 
 

@@ -12,7 +12,7 @@ from typing import Callable, Iterable, Mapping
 
 import psutil
 
-from trainlaunch.standalone import JOB_VARIABLE, ROOT_VARIABLE
+from trainlaunch.inject import JOB_VARIABLE, ROOT_VARIABLE
 
 
 def descendants(pid: int) -> list[psutil.Process]:

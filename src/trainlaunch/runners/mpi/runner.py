@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from typing import Sequence
 
+from trainlaunch.inject import RANK_PROXY
 from trainlaunch.model.entry_point import EntryPoint
 from trainlaunch.model.environment import Environment
 from trainlaunch.model.hyperparameters import unwrap
@@ -14,7 +15,6 @@ from trainlaunch.runners.base import DistributedRunner, Facts, Readiness
 from trainlaunch.runners.mpi import options
 from trainlaunch.runners.mpi.installation import check_mpi, probe_mpi
 from trainlaunch.runners.remote import hostname_variables
-from trainlaunch.standalone import RANK_PROXY
 from trainlaunch.system.programs import find_program
 
 # The form that metric regexes written for AWS's containers expect.

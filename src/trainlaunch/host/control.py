@@ -1,0 +1,237 @@
+"""The launcher's local socket, where rank proxies, watched Pythons and helpers call in.
+
+An abstract socket needs no disk and opens no port, and only our own user is heard on it.
+"""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import itertools
+import logging
+import os
+import resource
+import selectors
+import socket
+import struct
+import threading
+import time
+from dataclasses import dataclass, field
+from typing import Callable, Iterable
+
+from trainlaunch.diagnosis.tracebacks import CRASH_HEADER
+from trainlaunch.host.events import Disconnected, Received
+from trainlaunch.inject import control
+
+log = logging.getLogger("trainlaunch")
+
+_LONGEST_MESSAGE, _LONGEST_DUMP = 32 << 20, 1 << 20
+_MOST_AT_ONCE = 64
+_KINDS = {kind.__name__: kind for kind in control.Message.__subclasses__()}
+_ids = itertools.count(1)
+
+
+@dataclass(eq=False)
+class Caller:
+    """One connection to the control socket."""
+
+    socket: socket.socket
+    #: As this host knows it. 0 where the system does not say.
+    pid: int
+    id: int = field(default_factory=lambda: next(_ids))
+    unread: bytearray = field(default_factory=bytearray)
+    #: For a rank's proxy: its request, and the descriptors that came with it.
+    request: control.RankRequest | None = None
+    descriptors: list[int] = field(default_factory=list)
+    #: For a Python: its latest answer, and what faulthandler has written.
+    state: control.PythonState | None = None
+    dump: str = ""
+
+
+class ControlSocket:
+    """Reads the callers' messages in a thread of its own, and posts them to the loop."""
+
+    def __init__(self, address: str, post: Callable[[Received | Disconnected], None]) -> None:
+        self.callers: dict[int, Caller] = {}
+        #: What the step that is running has said of its failure.
+        self.step_failure: control.StepFailed | None = None
+        self._post = post
+        self._is_private = address.startswith("/")
+        if self._is_private:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(address)
+        self._listener = socket.socket(socket.AF_UNIX)
+        try:
+            self._listener.bind(control.socket_name(address))
+        except OSError:
+            self._listener.close()
+            raise
+        self._listener.listen(4096)
+        self._listener.setblocking(False)
+        self._woken, self._wake = socket.socketpair()
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._listener, selectors.EVENT_READ)
+        self._selector.register(self._woken, selectors.EVENT_READ)
+        self._changed = threading.Condition()
+        self._is_open = True
+        self._thread = threading.Thread(target=self._serve, name="control", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        with self._changed:
+            self._is_open = False
+        self._wake.close()
+        self._thread.join()
+
+    def catch_up(self, ended: int | None = None) -> None:
+        """Posts all that has been sent so far. A process's last words must precede its exit.
+
+        ``ended`` is a process that has exited, whose connection a fork may still hold open.
+        """
+        with self._changed:
+            for _ in range(100):
+                if not (self._is_open and self._read_ready()):
+                    break
+            for caller in list(self.callers.values()) if self._is_open else ():
+                if caller.pid == ended:
+                    self._hang_up(caller)
+
+    def answer(self, connection: int, data: bytes) -> None:
+        with self._changed, contextlib.suppress(KeyError, OSError):
+            self.callers[connection].socket.send(data, control.NO_SIGNAL)
+
+    def describe(
+        self, connections: Iterable[int], seconds: float
+    ) -> dict[int, control.PythonState]:
+        """Asks Pythons for their state, and gives the answers that come in that time."""
+        with self._changed:
+            asked = [self.callers[c] for c in connections if c in self.callers]
+            for caller in asked:
+                caller.state = None
+                self.answer(caller.id, control.DESCRIBE)
+            self._changed.wait_for(
+                lambda: all(caller.state or caller.id not in self.callers for caller in asked),
+                seconds,
+            )
+            return {caller.id: caller.state for caller in asked if caller.state}
+
+    def take_dump(self, connection: int) -> str:
+        """The stacks that faulthandler has written on SIGURG."""
+        with self._changed:
+            caller = self.callers.get(connection)
+            if not caller or CRASH_HEADER in caller.dump:
+                return ""
+            dump, caller.dump = caller.dump, ""
+            return dump
+
+    def _serve(self) -> None:
+        while self._is_open:
+            self._selector.select()
+            with self._changed:
+                is_stuck = self._is_open and not self._read_ready()
+            if is_stuck:
+                # Out of descriptors, most likely. The caller waits in the backlog until we are not.
+                time.sleep(0.01)
+        with self._changed:
+            for caller in list(self.callers.values()):
+                self._drop(caller)
+        for resource_ in (self._listener, self._woken, self._selector):
+            resource_.close()
+
+    def _read_ready(self) -> bool:
+        """Whether anything came."""
+        ready = [key.data for key, _ in self._selector.select(0) if key.data]
+        # A child that calls in to report its crash has done so before its parent speaks of it.
+        new = list(itertools.takewhile(bool, (self._accept() for _ in range(_MOST_AT_ONCE))))
+        for caller in (*new, *ready):
+            if caller and caller.id in self.callers:
+                self._read(caller)
+        self._changed.notify_all()
+        return bool(new or ready)
+
+    def _accept(self) -> Caller | None:
+        try:
+            accepted, _ = self._listener.accept()
+        except OSError:
+            return None
+        pid, user = _credentials(accepted)
+        caller = Caller(accepted, pid)
+        if self._is_private or user == os.geteuid():
+            accepted.setblocking(False)
+            self.callers[caller.id] = caller
+            self._selector.register(accepted, selectors.EVENT_READ, caller)
+        else:
+            accepted.close()
+        return caller
+
+    def _read(self, caller: Caller) -> None:
+        flags = getattr(socket, "MSG_CMSG_CLOEXEC", 0)
+        try:
+            data, rights, _, _ = caller.socket.recvmsg(1 << 18, socket.CMSG_SPACE(4), flags)
+        except BlockingIOError:
+            return
+        except OSError:
+            data, rights = b"", []
+        caller.descriptors += [struct.unpack("i", packed)[0] for _, _, packed in rights]
+        caller.unread += data
+        lines = []
+        if b"\n" in data:
+            *lines, caller.unread = caller.unread.split(b"\n")
+        try:
+            is_welcome = all(self._hear(caller, line.decode(errors="replace")) for line in lines)
+        except (KeyError, SyntaxError, TypeError, ValueError) as error:
+            log.error("A message on the control socket cannot be read: %r", error)
+            is_welcome = False
+        if not (data and is_welcome) or len(caller.unread) > _LONGEST_MESSAGE:
+            self._hang_up(caller)
+
+    def _hear(self, caller: Caller, line: str) -> bool:
+        """False if this caller is not welcome."""
+        if not line.startswith("('"):
+            caller.dump = f"{caller.dump}{line}\n"[-_LONGEST_DUMP:]
+            return True
+        kind, fields = ast.literal_eval(line)
+        message = _KINDS[kind](**fields)
+        if isinstance(message, control.PythonState):
+            caller.state = message
+        elif isinstance(message, control.StepFailed):
+            self.step_failure = message
+        elif isinstance(message, control.PythonStarted) and not self._has_room_for(caller, message):
+            return False
+        else:
+            if isinstance(message, control.RankRequest):
+                caller.request = message
+            self._post(Received(caller.id, message))
+        return True
+
+    def _has_room_for(self, caller: Caller, started: control.PythonStarted) -> bool:
+        # In a PID namespace of its own, its process ids would name other processes here.
+        if caller.pid not in (0, started.lineage[0]["pid"]):
+            return False
+        # A host can have thousands of workers, and the ranks need our descriptors more.
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        return started.is_from_start or not len(self.callers) > limit // 4 > 0
+
+    def _hang_up(self, caller: Caller) -> None:
+        self._drop(caller)
+        _, header, crash = caller.dump.partition(CRASH_HEADER)
+        self._post(Disconnected(caller.id, header + crash))
+
+    def _drop(self, caller: Caller) -> None:
+        del self.callers[caller.id]
+        self._selector.unregister(caller.socket)
+        # Without shutdown, a process that a library's caller has forked would keep it alive.
+        with contextlib.suppress(OSError):
+            caller.socket.shutdown(socket.SHUT_RDWR)
+        caller.socket.close()
+        while caller.descriptors:
+            os.close(caller.descriptors.pop())
+
+
+def _credentials(connection: socket.socket) -> tuple[int, int]:
+    """The caller's process id and user."""
+    if not hasattr(socket, "SO_PEERCRED"):
+        return 0, -1
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    pid, user, _ = struct.unpack("iII", credentials)
+    return pid, user

@@ -1,1 +1,0 @@
-"""All that a host decides, as pure code: ``HostPolicy.handle(event, now)`` gives actions."""

@@ -1,0 +1,104 @@
+"""An attempt's way to being ready: its steps, its services and its SSH key."""
+
+from __future__ import annotations
+
+import logging
+from functools import partial
+
+from trainlaunch.cluster.messages import KeyOffered, Ready
+from trainlaunch.host.actions import AuthorizeKey, Planned, Prepare, Purpose, Reactor, Step
+from trainlaunch.host.attempt import Attempt, Child
+from trainlaunch.model.events import ActivityBegan
+from trainlaunch.model.outcome import Failure, Kind
+from trainlaunch.model.plan import Command
+
+_ACTIVITIES = {"fetch": "fetch", "requirements": "install", "package": "install"}
+
+
+class Starting:
+    """Runs the steps, starts the services one by one, and then says that the host is ready."""
+
+    def __init__(self, attempt: Attempt, reactor: Reactor) -> None:
+        self._attempt, self._reactor = attempt, reactor
+        self.is_ready = False
+        self._is_cancelled = False
+        self._activity = "wait"
+        self._ready: Ready | None = None
+        self._leader_key = ""
+        self._waits_for_leader = not attempt.host.is_leader
+        self._services: list[Command] = []
+        #: The service that must say that it is ready before the next one starts.
+        self._awaited: Child | None = None
+
+    def awaited(self) -> str:
+        if steps := self._attempt.running(Purpose.STEP):
+            return steps[0].command.name
+        return f"{self._awaited.command.name} to be ready" if self._awaited else ""
+
+    def cancel(self) -> None:
+        self._is_cancelled = True
+
+    def prepare(self) -> None:
+        if not self._is_cancelled:
+            self._begin("wait")
+            self._reactor.ask(Prepare(self._attempt.number), self._prepared)
+
+    def leader_key(self, key: str) -> None:
+        self._leader_key = key
+        self._proceed()
+
+    def leader_ready(self) -> None:
+        self._waits_for_leader = False
+        self._proceed()
+
+    def service_ready(self, child: int) -> None:
+        if self._awaited and self._awaited.id == child:
+            self._awaited = None
+            self._reactor.cancel("service")
+            self._proceed()
+
+    def _begin(self, activity: str) -> None:
+        if activity != self._activity:
+            self._activity = activity
+            self._attempt.record(ActivityBegan, activity)
+
+    def _prepared(self, result: Step | Planned) -> None:
+        if self._is_cancelled:
+            return
+        if isinstance(result, Step):
+            name = result.command.name
+            if result.phase in _ACTIVITIES:
+                self._reactor.log(logging.INFO, name[0].upper() + name[1:])
+                self._begin(_ACTIVITIES[result.phase])
+            self._attempt.spawn(result.command, Purpose.STEP, phase=result.phase)
+            return
+        self._attempt.plan, self._services = result.plan, list(result.plan.services)
+        goes_first = any(service.leader_first for service in self._services)
+        self._ready = result.ready.replace(is_awaited=goes_first and self._attempt.host.is_leader)
+        if result.ready.host_key and self._attempt.host.is_leader:
+            self._reactor.send(KeyOffered(result.ready.host_key))
+        self._proceed()
+
+    def _proceed(self) -> None:
+        while self._services and not (self._awaited or self._is_cancelled):
+            if self._services[0].leader_first and self._waits_for_leader:
+                # The leader's install may take any time, and its other waits have their own limits.
+                return
+            command = self._services.pop(0)
+            child = self._attempt.spawn(command, Purpose.SERVICE, tag=f"[{command.name}] ")
+            if command.ready_text:
+                self._awaited = child
+                limit = self._attempt.host.settings.join_timeout
+                self._reactor.after(limit, "service", partial(self._give_up, command, limit))
+        if not self._ready or self._awaited or self._is_cancelled:
+            return
+        if self._ready.host_key:
+            if not self._leader_key:
+                return
+            self._reactor.do(AuthorizeKey(self._leader_key))
+        self._reactor.send(self._ready)
+        self._ready, self.is_ready = None, True
+
+    def _give_up(self, command: Command, limit: float) -> None:
+        summary = f"{command.name} was not ready after {limit:g} s (join_timeout)"
+        self._attempt.fail(Failure(self._attempt.host.name, summary, kind=Kind.SERVICE))

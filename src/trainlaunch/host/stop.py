@@ -1,0 +1,445 @@
+"""A stop on this host: whom the signal must reach, and the wait until they have saved. Pure.
+
+A *saver* is a process that handles the signal in order to save. The outermost savers get it, and
+so does every rank among the others. Their data loaders must outlive the checkpoint. A wrapper or a
+launcher above them would cut it short, and so is left alone until they are done.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import partial
+from signal import SIGCONT, SIGKILL, SIGSTOP
+from typing import Iterable, Mapping, Sequence
+
+from trainlaunch.cluster.messages import Saved
+from trainlaunch.diagnosis.statuses import exit_code
+from trainlaunch.host.actions import SCRIPTS, AwaitExit, Kill, Reactor, Signal, Survey
+from trainlaunch.host.attempt import Attempt, Child
+from trainlaunch.host.pythons import Pythons
+from trainlaunch.host.table import DAEMONS, ProcessTable
+from trainlaunch.model.facts import NATIVE, UNSEEN, ChildReport, Fault, Process, Role
+from trainlaunch.model.plan import Command
+from trainlaunch.model.record import Record
+
+#: Once the savers have ended on every host, their wrappers get this long to notice.
+WIND_DOWN_SECONDS = 10
+_FORWARD_SECONDS = 0.5
+_NONE: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
+class Choice(Record):
+    """What a stop does to the processes of one child."""
+
+    signalled: frozenset[int] = _NONE
+    #: The task has not ended while one of these runs.
+    awaited: frozenset[int] = _NONE
+    has_savers: bool = False
+    #: Savers to which a signalled process above them may pass the signal on.
+    forwarded: frozenset[int] = _NONE
+    #: Outer shells, which get the signal when the save is over. Until then they are suspended, so
+    #: that they start no further command, and leave their children's statuses for us to read.
+    suspended: frozenset[int] = _NONE
+    #: The other wrappers, and then the filters, get a little time after the savers.
+    wrappers: frozenset[int] = _NONE
+    filters: frozenset[int] = _NONE
+    #: If the task's first process is a shell: those whose statuses say whether all was saved.
+    decisive: frozenset[int] = _NONE
+    #: No work is left out of those, so their success is the task's.
+    is_whole: bool = False
+    #: Only a launcher or a pool handles the signal, and it will report the stop as an error.
+    only_launcher_handles: bool = False
+
+
+def choose(
+    table: ProcessTable, command: Command, *, ranks_elsewhere: bool = False, has_pool: bool = False
+) -> Choice:
+    """With ``ranks_elsewhere``, a launcher in this child may have ranks on other hosts."""
+    if command.runs_workers:
+        return _choose_own_handlers(table)
+    if command.hosts_ranks:
+        return _choose_hosted(table)
+    if command.signal_group:
+        everyone = _pids(_all_but_filters(table))
+        return Choice(everyone, everyone)
+    choice = _choose_savers(table, ranks_elsewhere)
+    # A pool gives the script, too, a handler that only exits.
+    if has_pool and choice.signalled and not _choose_own_handlers(table).has_savers:
+        return choice.replace(only_launcher_handles=True)
+    return choice
+
+
+def _choose_savers(table: ProcessTable, ranks_elsewhere: bool) -> Choice:
+    savers = _savers(table, None, ranks_elsewhere)
+    savers = [saver for saver in savers if not table.feeds(savers, saver)]
+    if not savers:
+        return Choice() if ranks_elsewhere else _choose_everyone(table)
+    above = {p.pid: p for saver in savers for p in table.ancestors(saver) if p not in savers}
+    shells = [
+        process
+        for process in above.values()
+        if all(one.is_shell for one in (process, *table.ancestors(process)))
+        and not (ranks_elsewhere or table.feeds(savers, process))
+    ]
+    # A trap can run at once, and pass the signal on, only if its shell has no foreground to await.
+    has_trap = any(shell.handler for shell in shells) and all(s.in_background for s in savers)
+    signalled = [*savers, *shells] if has_trap else savers
+    forwarded = [
+        saver
+        for saver in savers
+        if any(p in signalled and _may_forward(p, saver) for p in table.ancestors(saver))
+    ]
+    work = [saver for saver in savers if not saver.in_background] or savers
+    heads = [
+        process
+        for saver in work
+        for process in (saver, *table.ancestors(saver))
+        if process.parent in _pids(shells) and process not in shells
+    ]
+    kin = {*above, *_pids(savers), *_pids(p for saver in savers for p in table.descendants(saver))}
+    left_out = [p for p in table if p.pid not in kin and _is_work(table, p, work)]
+    return Choice(
+        _pids(signalled),
+        _pids(savers),
+        has_savers=True,
+        forwarded=_NONE if ranks_elsewhere else _pids(forwarded),
+        suspended=_NONE if has_trap else _pids(shells),
+        wrappers=frozenset(above) - _pids(shells),
+        filters=_pids(process for process in table if table.feeds(savers, process)),
+        decisive=_pids([*heads, *work]),
+        is_whole=table.root in _pids(shells) and not left_out,
+    )
+
+
+def _is_work(table: ProcessTable, process: Process, savers: Sequence[Process]) -> bool:
+    """Whether it may be a trainer with no handler, beside a saver that is only its sidecar."""
+    role = table.role(process)
+    if role in (Role.FILTER, Role.WORKER, Role.WRAPPER) or process.name == "sleep":
+        return False
+    return role is Role.RANK or not process.in_background or savers[0].in_background
+
+
+def _choose_everyone(table: ProcessTable) -> Choice:
+    """For a task in which nobody saves."""
+    chosen = [p for p in _all_but_filters(table) if table.role(p) is not Role.WORKER]
+    # What a Python has left behind is not worth waiting for.
+    awaited = [p for p in chosen if not any(above.is_python for above in table.ancestors(p))]
+    launchers = [p for p in chosen if p.handler and table.starts_ranks(p)]
+    return Choice(_pids(chosen), _pids(awaited), only_launcher_handles=bool(launchers))
+
+
+def _all_but_filters(table: ProcessTable) -> list[Process]:
+    """If a filter died first, the next print would fail."""
+    return [p for p in table if p.pid == table.root or not table.feeds(table, p)]
+
+
+def _choose_hosted(table: ProcessTable) -> Choice:
+    """Below sshd: the ranks, or where there are none, whatever the script runs over SSH."""
+    inside = [p for p in table if p.pid != table.root and not (p.is_shell or p.name in DAEMONS)]
+    ranks = [process for process in inside if table.rank_of(process) is not None]
+    candidates = ranks or [process for process in inside if process.over_ssh]
+    choice = _choose_savers(ProcessTable(candidates, None), ranks_elsewhere=False)
+    # The death of one without a handler would make its launcher kill the others.
+    return (
+        Choice(choice.awaited, choice.awaited, has_savers=True) if choice.has_savers else Choice()
+    )
+
+
+def _choose_own_handlers(table: ProcessTable) -> Choice:
+    """Below a service whose own handlers only exit: the outermost that have the user's."""
+    own = _pids(process for process in table if process.has_users_handler)
+    savers = _pids(p for p in table if p.pid in own and own.isdisjoint(_pids(table.ancestors(p))))
+    return Choice(savers, savers, has_savers=bool(savers))
+
+
+def _savers(table: ProcessTable, parent: Process | None, ranks_elsewhere: bool) -> list[Process]:
+    found: list[Process] = []
+    for process in table.children(parent):
+        below = _savers(table, process, ranks_elsewhere)
+        if _saves(table, process, below, ranks_elsewhere):
+            below = [
+                process,
+                *(s for s in below if _is_rank_of(table, process, s, ranks_elsewhere)),
+            ]
+        found += below
+    return found
+
+
+def _saves(
+    table: ProcessTable, process: Process, below: Sequence[Process], ranks_elsewhere: bool
+) -> bool:
+    if process.has_users_handler:
+        return True
+    role = table.role(process)
+    # PyTorch gives a data loader's workers a handler of its own, in C.
+    if not process.handler or (role is Role.WORKER and process.handler in (NATIVE, UNSEEN)):
+        return False
+    if process.is_shell:
+        return not (below or ranks_elsewhere) and _trap_runs_at_once(table, process)
+    if role is not Role.RANK and table.starts_ranks(process):
+        return False
+    if ranks_elsewhere and (table.rank_of(process) is None or process.name in DAEMONS):
+        return False
+    # uv, timeout and conda handle the signal only to pass it on, or to kill.
+    return not (role is Role.WRAPPER and any(saver.is_python for saver in below))
+
+
+def _trap_runs_at_once(table: ProcessTable, shell: Process) -> bool:
+    """A trap waits for the command in the foreground. It may tell the trainer in any way."""
+    inside = table.descendants(shell)
+    at_work = [p for p in inside if not (p.is_shell or p.name == "sleep")]
+    at_work = [p for p in at_work if not table.feeds([shell, *inside], p)]
+    return bool(at_work) and all(process.in_background for process in at_work)
+
+
+def _is_rank_of(
+    table: ProcessTable, parent: Process, saver: Process, ranks_elsewhere: bool
+) -> bool:
+    """Whether a saver below another is a rank, which its parent may well tell nothing."""
+    is_own_rank = table.role(saver) is Role.RANK and table.rank_of(saver) != table.rank_of(parent)
+    if not (is_own_rank or table.seat(saver) not in (None, table.seat(parent))):
+        return False
+    # A library's own handler may only exit. But the other hosts' ranks get the stop whatever it is.
+    return ranks_elsewhere or saver.has_users_handler or saver.handler in (parent.handler, UNSEEN)
+
+
+def _may_forward(above: Process, saver: Process) -> bool:
+    if above.is_shell:
+        return bool(above.handler) and saver.in_background
+    # A handler that a script sets on import is in the ranks and in their parent.
+    return above.handler != saver.handler
+
+
+def _pids(processes: Iterable[Process]) -> frozenset[int]:
+    return frozenset(process.pid for process in processes)
+
+
+def _has_crashed(child: Child, pid: int, status: int) -> bool:
+    ended = child.exits.get(pid)
+    return status < 0 or bool(ended and ended.has_crashed)
+
+
+@dataclass
+class _Progress:
+    """How far the stop of one child has come."""
+
+    choice: Choice = field(default_factory=Choice)
+    is_surveyed: bool = False
+    #: Its processes are being looked at, or one that was signalled is still there.
+    is_awaited: bool = True
+    #: Its savers have ended, but not their wrappers and filters.
+    is_lingering: bool = False
+    suspended: frozenset[int] = _NONE
+    statuses: dict[int, int] = field(default_factory=dict)
+
+
+class Stopping:
+    """Plays a stop out, from the signal until every task has ended or the grace has."""
+
+    def __init__(self, number: int, attempt: Attempt, pythons: Pythons, reactor: Reactor) -> None:
+        self._signal = number
+        self._attempt, self._pythons, self._reactor = attempt, pythons, reactor
+        children = [*attempt.running(*SCRIPTS), *attempt.rank_hosts()]
+        self._progress = {child: _Progress() for child in children}
+        self._savers = 0
+        self._has_said_saved = False
+        host = attempt.host
+        reactor.after(host.settings.stop_grace + host.extra_grace, "grace", self._end_grace)
+        if number == SIGKILL:
+            self.kill()
+        elif children:
+            self._survey(children, is_first=True)
+        else:
+            self._report_saved()
+
+    @property
+    def is_waiting(self) -> bool:
+        return any(progress.is_awaited for progress in self._progress.values())
+
+    def holds(self, child: Child) -> bool:
+        """A child may exit while a process below it is still saving."""
+        progress = self._progress.get(child)
+        return bool(progress and (progress.is_awaited or progress.is_lingering))
+
+    def status_of(self, child: Child, status: int) -> int:
+        """Corrects the status of a wrapper that the stop has killed, or that hides a failure."""
+        progress, stopped = self._progress.get(child), 128 + self._signal
+        if not progress or exit_code(status) not in (0, stopped):
+            return status
+        known = {pid: self._status(child, pid) for pid in progress.choice.decisive - {child.pid}}
+        failed = {pid: own for pid, own in known.items() if own and exit_code(own) != stopped}
+        if not status:
+            # A wrapper may know better than a saver that has chosen its status, but not a crash.
+            trusts = self._attempt.host.settings.trust_exit_status
+            failed = {
+                p: own for p, own in failed.items() if not trusts and _has_crashed(child, p, own)
+            }
+        if failed:
+            pid = max(failed, key=lambda pid: bool(child.exits.get(pid)))
+            child.culprit = ChildReport(failed[pid], pid)
+            return status and exit_code(failed[pid])
+        # A wrapper's 0 vouches for a saver behind it that has gone without a word.
+        heads = known.keys() & progress.choice.wrappers or known.keys()
+        is_clean = not any(known.values()) and all(known[pid] == 0 for pid in heads)
+        return 0 if progress.choice.is_whole and known and is_clean else status
+
+    def blame(self, child: Child, status: int) -> None:
+        progress = self._progress.get(child)
+        if progress and progress.choice.only_launcher_handles:
+            child.ended, status = None, -self._signal
+        self._attempt.blame(child, stop_signal=self._signal, status=status)
+
+    def kill(self) -> None:
+        for child in self._progress:
+            self._kill(child)
+        self._report_saved()
+
+    def start_over(self, pid: int) -> None:
+        """That child has turned out to have no handler after all."""
+        for child, progress in self._progress.items():
+            if child.pid == pid and progress.choice.signalled:
+                progress.choice = Choice()
+                self._survey([child], is_first=False)
+
+    def release(self, child: Child) -> None:
+        """Its work is over, though its process is not."""
+        if progress := self._progress.get(child):
+            progress.is_awaited = progress.is_lingering = False
+        self._report_saved()
+
+    def all_saved(self, savers: int) -> None:
+        self._reactor.after(WIND_DOWN_SECONDS if savers else 0, "wind down", self._wind_down)
+
+    def _status(self, child: Child, pid: int) -> int | None:
+        ended = child.exits.get(pid)
+        # The signal itself raises this.
+        is_interrupt = ended and ended.status == 128 + self._signal
+        reported = ended.status if ended and not is_interrupt else None
+        return reported or self._progress[child].statuses.get(pid, reported)
+
+    def _survey(self, children: Sequence[Child], *, is_first: bool) -> None:
+        for child in children:
+            self._progress[child].is_awaited = True
+        then = partial(self._signal_children, children, is_first)
+        self._reactor.ask(Survey(self._pythons.watched(), self._signal), then)
+
+    def _signal_children(
+        self, children: Sequence[Child], is_first: bool, processes: Sequence[Process]
+    ) -> None:
+        services = self._attempt.rank_hosts()
+        for child in children:
+            progress = self._progress[child]
+            if not progress.is_awaited:
+                continue
+            own = (process for process in processes if process.child == child.id)
+            choice = choose(
+                ProcessTable(own, child.pid, child.command.rank),
+                child.command,
+                ranks_elsewhere=is_first and bool(services),
+                has_pool=any(service.command.runs_workers for service in services),
+            )
+            earlier = progress.choice
+            if earlier.has_savers and child.pid:
+                # It has been spared once, and would go on starting one run after another.
+                choice = choice.replace(
+                    signalled=choice.signalled | ({child.pid} - choice.suspended)
+                )
+            if not is_first:
+                choice = choice.replace(decisive=_NONE)
+            progress.choice, progress.suspended = choice, choice.suspended
+            progress.is_surveyed = True
+            self._savers += len(choice.awaited) if choice.has_savers else 0
+            self._send(choice.suspended, SIGSTOP)
+            self._send_once(choice.signalled - earlier.signalled, choice.forwarded)
+            self._reactor.ask(
+                AwaitExit(choice.awaited), partial(self._saved, child, choice, is_first)
+            )
+        self._report_saved()
+
+    def _send(self, pids: frozenset[int], *numbers: int) -> None:
+        for number in numbers if pids else ():
+            self._reactor.do(Signal(pids, number))
+
+    def _send_once(self, pids: frozenset[int], forwarded: frozenset[int]) -> None:
+        """Signals do not queue. So a process that is paused gets ours and its parent's as one."""
+        if paused := pids & forwarded:
+            self._send(paused, SIGSTOP)
+            resume = partial(self._send, paused, self._signal, SIGCONT)
+            self._reactor.after(_FORWARD_SECONDS, paused, resume)
+        self._send(pids - paused, self._signal)
+
+    def _saved(self, child: Child, choice: Choice, is_first: bool, seen: Mapping[int, int]) -> None:
+        progress = self._progress[child]
+        if not progress.is_awaited or progress.choice is not choice:
+            return
+        progress.statuses.update(seen)
+        progress.is_awaited, progress.is_lingering = False, choice.has_savers
+
+        def wrappers_ended(seen: Mapping[int, int]) -> None:
+            progress.statuses.update(seen)
+            self._resume_shells(progress)
+            self._reactor.ask(AwaitExit(choice.filters), filters_ended)
+
+        def filters_ended(_: Mapping[int, int]) -> None:
+            progress.is_lingering = False
+
+        if choice.has_savers:
+            self._reactor.ask(AwaitExit(choice.wrappers), wrappers_ended)
+        if not is_first:
+            self.all_saved(savers=1)
+        self._report_saved()
+
+    def _resume_shells(self, progress: _Progress) -> None:
+        self._send(progress.suspended, self._signal, SIGCONT)
+        progress.suspended = _NONE
+
+    def _report_saved(self) -> None:
+        # With no savers there is nothing to wait for, once the processes have been looked at.
+        is_saving = any(
+            progress.is_awaited and (progress.choice.has_savers or not progress.is_surveyed)
+            for progress in self._progress.values()
+        )
+        if not (is_saving or self._has_said_saved):
+            self._has_said_saved = True
+            self._reactor.send(Saved(self._savers))
+
+    def _wind_down(self) -> None:
+        """Gives the stop to each task whose first process has so far been spared."""
+        spared = []
+        for child, progress in self._progress.items():
+            if progress.is_awaited:
+                continue
+            progress.is_lingering = False
+            self._resume_shells(progress)
+            has_had_it = child.pid in progress.choice.signalled | progress.choice.suspended
+            is_running = child.exit_status is None and not (child.is_settled or child.ended)
+            if child.purpose in SCRIPTS and is_running and not has_had_it:
+                spared.append(child)
+        if spared:
+            self._survey(spared, is_first=False)
+
+    def _end_grace(self) -> None:
+        for child, progress in self._progress.items():
+            is_running = child.purpose in SCRIPTS and child.exit_status is None
+            if progress.is_awaited or (is_running and not child.is_settled):
+                self._blame_overdue(child)
+                child.is_settled = child.purpose in SCRIPTS
+                self._kill(child)
+            progress.is_lingering = False
+        self._report_saved()
+
+    def _blame_overdue(self, child: Child) -> None:
+        """A saver that has raised, and then has not exited, has failed of that exception."""
+        status = self.status_of(child, -self._signal)
+        if child.culprit:
+            self._attempt.blame(child, stop_signal=self._signal, status=status)
+        else:
+            self._attempt.blame(child, Fault.OVERDUE, self._signal)
+
+    def _kill(self, child: Child) -> None:
+        if self._progress[child].is_awaited:
+            self._send(self._progress[child].choice.awaited, SIGKILL)
+        self.release(child)
+        if child.purpose in SCRIPTS:
+            self._reactor.do(Kill(child.id))

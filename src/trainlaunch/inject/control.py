@@ -1,0 +1,204 @@
+"""The messages of the control socket, and the caller's end of it.
+
+A message is one line, a Python literal. The launcher answers with single bytes. These are plain
+classes, and ``_socket`` is used in place of ``socket``, so that a watched Python imports nothing
+that it would notice.
+"""
+
+import _socket
+import os
+
+from . import JOB_VARIABLE
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    #: The path, line and function of each frame, innermost last.
+    Frames = list[tuple[str, int, str]]
+
+#: The launcher asks a watched Python for a ``PythonState``.
+DESCRIBE = b"?"
+#: The program may have given SIGPIPE its default action, which is to kill.
+NO_SIGNAL = getattr(_socket, "MSG_NOSIGNAL", 0)
+
+
+class Message:
+    """The base of all messages."""
+
+    def encode(self) -> bytes:
+        return ascii((type(self).__name__, vars(self))).encode() + b"\n"
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(vars(self))})"
+
+
+class RankRequest(Message):
+    """A proxy asks for its rank. The answer is the status with which the proxy must exit."""
+
+    def __init__(self, variables: "dict[str, str]", cpus: "list[int]") -> None:
+        self.variables = variables
+        self.cpus = cpus
+
+
+class PythonStarted(Message):
+    """A watcher introduces its Python. A passive one does so only after an uncaught exception."""
+
+    def __init__(
+        self,
+        lineage: "list[dict[str, Any]]",
+        child: str = "",
+        age: float = 0,
+        is_from_start: bool = True,
+        answers: bool = True,
+        is_nested: bool = False,
+        dump_target: "tuple[int, int]" = (-1, 0),
+    ) -> None:
+        #: The fields of a ``Process``, for it and then for each of its ancestors.
+        self.lineage = lineage
+        #: The value of CHILD_VARIABLE.
+        self.child = child
+        self.age = age
+        #: It has been watched from its start, as a program or as the rank of a launcher.
+        self.is_from_start = is_from_start
+        #: It has a thread that gives its ``PythonState``.
+        self.answers = answers
+        #: It belongs to a job inside the one that gets this message.
+        self.is_nested = is_nested
+        #: The descriptor to which faulthandler writes on SIGURG, and the inode that it must have.
+        self.dump_target = dump_target
+
+
+class FrameworkLoaded(Message):
+    """The Python has imported a training framework."""
+
+
+class PythonFinished(Message):
+    """The program's main code has ended. The process may still take long to exit, or never."""
+
+    def __init__(
+        self,
+        status: int,
+        errors: "list[tuple[str, Frames]]",
+        identity: "dict[str, Any] | None" = None,
+        has_threads: bool = False,
+        awaits_excepthook: bool = False,
+        children: "list[dict[str, Any]] | None" = None,
+        worker_errors: "dict[int, str] | None" = None,
+    ) -> None:
+        self.status = status
+        #: The text and frames of the exception and then of its causes. ``exit(3)`` has no text.
+        self.errors = errors
+        #: The fields of its ``Process`` that only the Python itself knows.
+        self.identity = identity or {}
+        #: A thread that is no daemon is still running, and Python waits for it.
+        self.has_threads = has_threads
+        self.awaits_excepthook = awaits_excepthook
+        #: The fields of a ``ChildReport``, for each process that the exception says has failed.
+        self.children = children or []
+        #: The whole message of each rank's error, where Ray Train has quoted only a part.
+        self.worker_errors = worker_errors or {}
+
+
+class TracebackPrinted(Message):
+    """``sys.excepthook`` has returned."""
+
+
+class PythonExiting(Message):
+    """The Python's threads have ended and its exit handlers have run. It answers no more."""
+
+
+class PythonState(Message):
+    """The answer to DESCRIBE."""
+
+    def __init__(
+        self,
+        threads: "list[Frames]",
+        identity: "dict[str, Any] | None" = None,
+        handlers: "dict[int, str] | None" = None,
+        workers: "list[int] | None" = None,
+    ) -> None:
+        #: The main thread is last.
+        self.threads = threads
+        self.identity = identity or {}
+        #: For each stop signal with a handler in Python, the file and line that define it.
+        self.handlers = handlers or {}
+        #: The process ids of the daemonic children that ``multiprocessing`` has started for it.
+        self.workers = workers or []
+
+
+class StepFailed(Message):
+    """One of our helpers, such as the installer, says why it is about to exit with an error."""
+
+    def __init__(self, cause: str, hint: str = "") -> None:
+        self.cause = cause
+        self.hint = hint
+
+
+class LoginFailed(Message):
+    """mpirun's SSH login to a host has failed."""
+
+    def __init__(self, host: str, summary: str, is_explained: bool) -> None:
+        self.host = host
+        self.summary = summary
+        self.is_explained = is_explained
+
+
+class ModuleReturned(Message):
+    """A training module's function is over. Its process exits when it gets an answer."""
+
+    def __init__(self, pid: int, failure: "dict[str, object] | None") -> None:
+        self.pid = pid
+        self.failure = failure
+
+
+class StopDeclined(Message):
+    """A training module has no job to pass the stop to, and has removed its handler."""
+
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+
+
+class EventForwarded(Message):
+    """An event of a job inside a training module, for the timeline of the job around it."""
+
+    def __init__(self, event: "dict[str, object]") -> None:
+        self.event = event
+
+
+class Alive(Message):
+    """The script of a job inside a training module has printed, perhaps not to the log."""
+
+    def __init__(self, has_progressed: bool) -> None:
+        self.has_progressed = has_progressed
+
+
+def socket_name(address: str) -> str:
+    return address if address.startswith("/") else "\0" + address
+
+
+def connect(address: str, seconds: "float | None" = None) -> _socket.socket:
+    launcher = _socket.socket(_socket.AF_UNIX)
+    try:
+        launcher.settimeout(seconds)
+        launcher.connect(socket_name(address))
+    except OSError:
+        launcher.close()
+        raise
+    return launcher
+
+
+def tell(address: str, message: Message) -> None:
+    launcher = connect(address)
+    try:
+        launcher.sendall(message.encode(), NO_SIGNAL)
+    finally:
+        launcher.close()
+
+
+def explain_step(cause: str, hint: str = "") -> None:
+    """Gives the launcher the cause of a step's failure, if a launcher has started the step."""
+    try:  # noqa: SIM105
+        tell(os.environ[JOB_VARIABLE], StepFailed(cause, hint))
+    except (KeyError, OSError):
+        pass

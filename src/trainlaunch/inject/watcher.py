@@ -1,0 +1,412 @@
+"""The watcher's active part: tells the launcher how a program ends, and answers its questions.
+
+``site/sitecustomize.py`` calls the four public functions here. The launcher must hear
+of a program's end before its process exits, because MPI and MXNet then wait for all other ranks,
+and a rank that has raised may never exit. There are two ways to see that end:
+
+- From the start, by a ``try`` around the whole program. A profile function waits until the
+  interpreter enters the program, removes itself, and runs that same code. The command line,
+  ``__main__`` and ``sys.path`` stay the interpreter's own.
+- In a program that is already running, by what Python calls on its way out. That misses only a
+  ``SystemExit`` that does not come from ``sys.exit``.
+"""
+
+import _signal  # type: ignore[import-not-found]
+import _socket
+import _thread
+import faulthandler
+import os
+import sys
+from _weakref import ref
+
+from . import (
+    CHILD_VARIABLE,
+    JOB_VARIABLE,
+    LAUNCHER_VARIABLE,
+    ROOT_VARIABLE,
+    control,
+    describe,
+    procfs,
+)
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import FrameType, TracebackType
+    from typing import Any, Callable
+
+# The program may change its variables.
+_VARIABLES = dict(os.environ)
+_LAUNCHER, _, _LAUNCHERS_SANDBOX = _VARIABLES.get(LAUNCHER_VARIABLE, "0").partition(" ")
+# A launcher that has stalled must not hold the program up.
+_SEND_SECONDS = 2
+# Our descriptors stay clear of those that the program expects to get.
+_HIGH_DESCRIPTORS = range(250, 200, -1)
+# A thread takes about 80 MB of address space, which must not count against a tight limit.
+_ROOM_FOR_A_THREAD = 8 << 30
+# What these fork is a data loader's worker or a rank.
+_FORKS_WORTH_WATCHING = (
+    "multiprocessing.forkserver",
+    "mxnet.gluon.data.dataloader",
+    "torch.multiprocessing.spawn",
+    "torch.utils.data.dataloader",
+)
+
+
+class _Connection(_socket.socket):
+    """A socket to a launcher, which stays open until the process has gone.
+
+    The program may close our descriptor and get its number for a file, so each use checks it.
+    """
+
+    def __init__(self, address: str) -> None:
+        descriptor = control.connect(address, _SEND_SECONDS).detach()
+        try:
+            high = next(n for n in _HIGH_DESCRIPTORS if not os.path.exists(f"/dev/fd/{n}"))
+            os.dup2(descriptor, high, inheritable=False)
+            os.close(descriptor)
+            descriptor = high
+        except (OSError, StopIteration):
+            pass
+        super().__init__(fileno=descriptor)
+        self.settimeout(None)
+        timeout = _SEND_SECONDS.to_bytes(8, sys.byteorder) + bytes(8)
+        self.setsockopt(_socket.SOL_SOCKET, _socket.SO_SNDTIMEO, timeout)
+        self.inode = os.fstat(descriptor).st_ino
+        self._lock = _thread.RLock()
+
+    def __del__(self) -> None:
+        """MPI waits for its peers after the interpreter has freed its objects."""
+
+    def is_open(self) -> bool:
+        try:
+            return os.fstat(self.fileno()).st_ino == self.inode
+        except OSError:
+            return False
+
+    def tell(self, message: control.Message) -> None:
+        data = message.encode()
+        with self._lock:
+            try:
+                if self.is_open():
+                    self.sendall(data, control.NO_SIGNAL)
+            except OSError:
+                pass  # The launcher has gone, or does not listen to this user.
+
+
+class _CrashFile:
+    """Where faulthandler writes. It lets go of this if the program gives it a file of its own."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.fileno, self.flush = (lambda: descriptor), (lambda: None)
+
+
+class _Watch:
+    """The watcher's state in one process."""
+
+    def __init__(self, *, inherited_group: bool = False) -> None:
+        self.pid = os.getpid()
+        threading = sys.modules.get("threading")
+        self.main_thread = threading.main_thread().ident if threading else _thread.get_ident()
+        #: It is a fork of a rank, and so only seems to be a member of that rank's collective.
+        self.inherited_group = inherited_group
+        #: To this job's launcher, and under a training module also to the one around it.
+        self.connections: list[_Connection] = []
+        self.has_finished = False
+        self.crash_file: Callable[[], object] = lambda: None
+
+    def connect(self, *, is_from_start: bool = False, is_active: bool = True) -> None:
+        # A filter that we do not know may kill the process for opening a socket.
+        if procfs.sandbox() != _LAUNCHERS_SANDBOX:
+            raise PermissionError
+        job = _VARIABLES[JOB_VARIABLE]
+        addresses = dict.fromkeys((job, _VARIABLES.get(ROOT_VARIABLE, job) if is_active else job))
+        self.connections = list(map(_Connection, addresses))
+        answers = is_active and all(map(self._start_thread, self.connections))
+        lineage, outermost = procfs.lineage(int(_LAUNCHER)), self.connections[-1]
+        lineage[0].update(describe.identity(self.inherited_group), is_watched=True)
+        if is_active:
+            # For when the thread cannot answer. By default SIGURG is ignored, so it never kills.
+            faulthandler.register(_signal.SIGURG, outermost.fileno())
+        if is_active and not faulthandler.is_enabled():
+            file = _CrashFile(self.connections[0].fileno())
+            faulthandler.enable(file)
+            self.crash_file = ref(file)
+        for connection in self.connections:
+            is_nested = connection is not self.connections[0]
+            dumps = is_active and connection is outermost
+            started = control.PythonStarted(
+                lineage,
+                "" if is_nested else _VARIABLES.get(CHILD_VARIABLE, ""),
+                procfs.age(),
+                is_from_start,
+                answers,
+                is_nested,
+                (connection.fileno() if dumps else -1, connection.inode),
+            )
+            connection.tell(started)
+
+    def disconnect(self) -> None:
+        """Leaves a fork as it would be without the watcher."""
+        if self.connections:
+            faulthandler.unregister(_signal.SIGURG)
+        if self.crash_file():
+            faulthandler.disable()
+        for connection in filter(_Connection.is_open, self.connections):
+            connection.close()
+        self.connections = []
+
+    def tell(self, message: control.Message) -> None:
+        # A fork that C code has made still has our connections.
+        for connection in self.connections if self.pid == os.getpid() else ():
+            connection.tell(message)
+
+    def finish(self, report: control.PythonFinished) -> None:
+        if not self.has_finished:
+            self.has_finished = True
+            self.tell(report)
+
+    def ending(self, error: BaseException) -> control.PythonFinished:
+        return describe.ending(error, self.inherited_group)
+
+    def _start_thread(self, connection: _Connection) -> bool:
+        # gevent and eventlet put a greenlet in a thread's place, which would block the program.
+        is_real = not hasattr(_thread.start_new_thread, "__code__")
+        if not is_real or procfs.address_space_limit() < _ROOM_FOR_A_THREAD:
+            return False
+        starting = _thread.allocate_lock()
+        starting.acquire()
+        # The thread takes none of the program's signals, and `threading` does not list it.
+        mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
+        try:
+            _thread.start_new_thread(self._answer, (connection, starting))
+        except RuntimeError:
+            return False
+        finally:
+            _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
+        # Python 3.15 prints no frames for a crash while any thread has yet to begin.
+        return starting.acquire(timeout=5)
+
+    def _answer(self, connection: _Connection, starting: _thread.LockType) -> None:
+        """Holding the GIL, a thread can read every stack without a race, and interrupts no call."""
+        starting.release()
+        try:
+            while connection.is_open() and connection.recv(4096):
+                connection.tell(describe.state(self.main_thread, self.inherited_group))
+        except Exception:
+            pass
+
+
+_watch = _Watch()
+
+
+def start() -> None:
+    """Watches a program that has not begun yet."""
+    _watch.connect(is_from_start=True)
+    if sys.getprofile() is None:
+        sys.setprofile(_await_program)
+    else:
+        _watch_the_way_out()
+
+
+def on_framework() -> None:
+    """Watches a program that has begun, and has turned out to be one that trains."""
+    global _watch
+    if not _watch.connections:
+        _watch = _Watch()
+        _watch.connect()
+        _watch_the_way_out()
+        if describe.is_multiprocessing_child():
+            _watch_printed_exceptions()
+    _watch.tell(control.FrameworkLoaded())
+
+
+def on_uncaught() -> None:
+    """Reports the exception that has ended the program, unless that has been done."""
+    global _watch
+    error = _uncaught()
+    if error and not _watch.connections:
+        _watch = _Watch(inherited_group=_watch.inherited_group)
+        _watch.connect(is_active=False)
+    if error:
+        _watch.finish(_watch.ending(error))
+
+
+def at_exit() -> None:
+    """Runs after all other exit handlers."""
+    on_uncaught()
+    _watch.tell(control.PythonExiting())
+
+
+def _uncaught() -> "BaseException | None":
+    """The exception that has ended the program. pytest and C code set ``last_value`` too."""
+    trace = getattr(sys, "last_traceback", None)
+    return None if trace and trace.tb_frame.f_back else getattr(sys, "last_value", None)
+
+
+def _quietly(work: "Callable[[], object]") -> None:
+    try:  # noqa: SIM105
+        work()
+    except Exception:
+        pass  # The program matters more than our report of it.
+
+
+# Forks
+
+
+def _after_fork() -> None:
+    global _watch
+    if not _watch.connections:
+        return
+    _quietly(_watch.disconnect)
+    _watch = _Watch(inherited_group="collective" in describe.identity())
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__") not in _FORKS_WORTH_WATCHING:
+        frame = frame.f_back
+    _quietly(_watch_fork if frame else _watch_fork_if_it_joins)
+
+
+def _watch_fork() -> None:
+    _watch.connect()
+    _watch.tell(control.FrameworkLoaded())
+    _watch_the_way_out()
+    _watch_printed_exceptions()
+
+
+def _watch_fork_if_it_joins() -> None:
+    """Any other fork may need to stay a single thread, unless it makes a process group."""
+    c10d: Any = sys.modules["torch.distributed.distributed_c10d"]
+    update = c10d._update_default_pg
+
+    def joined(group: object) -> None:
+        c10d._update_default_pg = update
+        update(group)
+        if not _watch.connections:
+            _quietly(_watch_fork)
+
+    c10d._update_default_pg = joined
+
+
+# The end of a program that is watched from its start
+
+
+def _await_program(frame: "FrameType", event: str, argument: object) -> None:
+    if event != "call" or frame.f_back:
+        return
+    # Before the program, the interpreter calls only the import system and codecs.
+    if frame.f_globals.get("__name__") in ("__main__", "runpy"):
+        sys.setprofile(None)
+        sys.call_tracing(_run, (frame,))
+
+
+def _run(frame: "FrameType") -> None:
+    """Runs the program. It always raises, or the interpreter would run the program again."""
+    watch = _watch
+    try:
+        if frame.f_globals["__name__"] == "runpy":
+            type(_run)(frame.f_code, frame.f_globals)(**frame.f_locals)  # type: ignore[misc]
+        else:
+            exec(frame.f_code, frame.f_globals)
+        raise SystemExit
+    except BaseException as error:
+        try:
+            report = _watch.ending(error)
+            report.awaits_excepthook = not isinstance(error, SystemExit)
+            _watch.finish(report)
+        except Exception:
+            pass  # The program's own error matters more than our report of it.
+        if not isinstance(error, SystemExit):
+            _wrap_excepthook()
+        elif watch is _watch and isinstance(error.code, int) and not error.code % 256:
+            # The system keeps only the low byte, which would turn 256 into success.
+            error.code = int(bool(error.code))
+        raise
+
+
+def _wrap_excepthook() -> None:
+    """Keeps our frames out of the traceback, and says when that has been printed."""
+    hook = getattr(sys, "excepthook", sys.__excepthook__)
+
+    def show(
+        kind: "type[BaseException]", error: BaseException, trace: "TracebackType | None"
+    ) -> None:
+        sys.excepthook = hook
+        trace = describe.without_watcher(trace)
+        try:
+            hook(kind, error.with_traceback(trace), trace)
+        finally:
+            _watch.tell(control.TracebackPrinted())
+
+    sys.excepthook = show
+
+
+# The end of a program that was already running
+
+
+class _ExitWitness:
+    """Travels with a ``SystemExit``, and learns when it is freed whether the program caught it."""
+
+    def __init__(self, report: control.PythonFinished) -> None:
+        self._report = report
+
+    def __del__(self) -> None:
+        is_main = _thread.get_ident() == _watch.main_thread
+        if is_main and _is_the_end(sys._getframe().f_back) and not sys.is_finalizing():
+            _watch.finish(self._report)
+
+    def __reduce__(self) -> "tuple[object, ...]":
+        return int, ()
+
+
+def _is_the_end(caller: "FrameType | None") -> bool:
+    """Whether the caller is the interpreter, or what stands for it in ``multiprocessing``."""
+    module = caller and caller.f_globals.get("__name__")
+    return not caller or (module, caller.f_code.co_name) == (
+        "multiprocessing.process",
+        "_bootstrap",
+    )
+
+
+def _watch_the_way_out() -> None:
+    threading: Any = __import__("threading")
+    exit_, join_threads = sys.exit, threading._shutdown
+    if getattr(exit_, "__globals__", None) is globals():
+        return
+
+    def exit(status: "Any" = None, /) -> None:
+        try:
+            exit_(status)
+        except SystemExit as error:
+            if _watch.connections:
+                try:
+                    report = _watch.ending(error)
+                    if report.errors:
+                        report.errors[0] = report.errors[0][0], describe.stack(sys._getframe())
+                    vars(error)["_witness"] = _ExitWitness(report)
+                except Exception:
+                    pass
+            raise
+
+    def shutdown() -> None:
+        if _watch.connections:
+            _quietly(lambda: _watch.finish(_watch.ending(_uncaught() or SystemExit())))
+        join_threads()
+
+    vars(sys)["exit"], threading._shutdown = exit, shutdown
+
+
+def _watch_printed_exceptions() -> None:
+    """A process of ``multiprocessing`` catches its own exception, and only prints it."""
+    import traceback
+
+    print_exc = traceback.print_exc
+
+    def watched(*arguments: "Any", **options: "Any") -> None:
+        error = sys.exc_info()[1]
+        if error and _is_the_end(sys._getframe().f_back):
+            _quietly(lambda: _watch.finish(_watch.ending(error)))
+        print_exc(*arguments, **options)
+
+    traceback.print_exc = watched
+
+
+os.register_at_fork(after_in_child=_after_fork)
