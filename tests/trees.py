@@ -390,13 +390,9 @@ def check_pure(tree):
             {n.process.pid for n in host.trainers},
         )
         spared = {p.pid for p in table if p.is_daemon or p.name == "tee"}
-        # timeout passes the signal on.
-        passed_on = {
-            q.pid
-            for p in table
-            if p.name == "timeout" and p.pid in choice.signalled
-            for q in table.children(p)
-        }
+        # timeout passes the signal on to its process group.
+        timeouts = [p for p in table if p.name == "timeout" and p.pid in choice.signalled]
+        passed_on = {below.pid for p in timeouts for below in table.descendants(p)}
         assert trainers <= choice.signalled | passed_on, "a trainer is not stopped"
         assert not spared & choice.signalled, "a loader or a filter is stopped"
         assert not tree.saves or choice.signalled == choice.awaited == trainers, (

@@ -1,7 +1,6 @@
 """Masking, hints and the wording of failures."""
 
 import pytest
-from trainlaunch.diagnosis.reasons import explain
 
 from trainlaunch.diagnosis.hints import Situation, hint_for
 from trainlaunch.diagnosis.masking import Masker, looks_secret

@@ -42,7 +42,8 @@ class Cause(Record):
     @property
     def facts(self) -> tuple[Fact, ...]:
         """These alone lead to the same choice."""
-        mentioned = (*self.trail, self.fact, self.echo, self.earlier, self.left)
+        trail = map(_naming_only, self.trail, (*self.trail[1:], self.fact))
+        mentioned = (*trail, self.fact, self.echo, self.earlier, self.left)
         return tuple(fact for fact in mentioned if fact)
 
     @property
@@ -208,6 +209,19 @@ def _named(parent: Exit, report: ChildReport, known: Sequence[Exit]) -> Exit | N
     )
 
 
+def _naming_only(parent: Exit, culprit: Fact) -> Exit:
+    """Leaves out the parent's reports of the children that have been found innocent."""
+    if not isinstance(culprit, Exit):
+        return parent
+    own = [
+        report
+        for report in parent.children
+        if (report.pid in (culprit.pid, *culprit.ancestors) if report.pid else True)
+        and report.rank in (None, culprit.rank)
+    ]
+    return parent.replace(children=tuple(own or parent.children[:1]))
+
+
 def _with_status(ended: Exit, parents_status: int | None) -> Exit:
     """Gives one that has gone without a word the status that its parent has seen."""
     if ended.status is not None or parents_status is None:
@@ -232,7 +246,7 @@ def _among_ranks(cause: Cause, exits: Sequence[Exit]) -> Cause:
     def may_be_cause(one: Exit) -> bool:
         if not (one.has_failed and one.speaks_for_a_rank) or one.task or one.is_overcome:
             return False
-        if isinstance(top, Exit) and not _is_recent(one, top):
+        if one == cause.fact or (isinstance(top, Exit) and not _is_recent(one, top)):
             return False
         if one.status is None and not one.out_of_memory:
             return cause.doubt is Doubt.ECHO
