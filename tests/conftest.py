@@ -2,6 +2,7 @@ import contextlib
 import functools
 import itertools
 import os
+from pathlib import Path
 
 import pytest
 
@@ -41,6 +42,29 @@ def user(request):
 def root():
     if os.geteuid():
         (pytest.fail if os.environ.get("CI") else pytest.skip)("only root can act as other users")
+
+
+@pytest.fixture
+def limited(root):
+    """limited("memory" or "pids", LIMIT) gives the words that run a command in such a cgroup."""
+    groups = []
+
+    def limited(controller, limit):
+        parent, name = Path("/sys/fs/cgroup"), f"{controller}.max"
+        if (parent / controller).is_dir():
+            lines = Path("/proc/self/cgroup").read_text().split()
+            own = next(line for line in lines if f":{controller}:" in line).split(":")[2]
+            parent /= f"{controller}{own}"
+            name = "memory.limit_in_bytes" if controller == "memory" else name
+        group = parent / f"trainlaunch-test-{os.getpid()}"
+        group.mkdir()
+        groups.append(group)
+        (group / name).write_text(str(limit))
+        return "sh", "-c", 'echo $$ > "$0" && exec "$@"', str(group / "cgroup.procs")
+
+    yield limited
+    for group in groups:
+        group.rmdir()
 
 
 def _factory(kind, tmp_path):

@@ -24,6 +24,9 @@ ORIGINAL = CACHE / "tox" / "original" / "bin"
 # Not a measure of speed: only the point at which a test gives up on a job that hangs.
 PATIENCE = int(os.environ.get("TRAINLAUNCH_PATIENCE", 120))
 
+#: Files that the watcher takes for a training framework, and that load at once.
+FRAMEWORK = {"sklearn/__init__.py": "from . import base", "sklearn/base.py": ""}
+
 # The kernel kills all that is left when a PID 1 exits, which would hide a leftover from us.
 # So by default a shell is PID 1, and it lists what has outlived the launcher.
 # Its trap spares the log the warning about a shell that swallows the stop.

@@ -97,20 +97,20 @@ def test_a_tasks_exception_restarts_the_cluster_whose_workers_have_their_hosts_v
 
 
 def test_the_reason_is_the_whole_error_of_ray_trains_culprit(cluster):
-    """Its message is so long that Ray cuts the name off, and rank 0 fails first, as its victim."""
+    """Its message is so long that Ray cuts the name off, and Ray lists its victim, rank 0, first."""
     script = """
-        import ray.train.torch, torch.distributed as dist
+        import time, ray.train.torch, torch.distributed as dist
 
         def allocate():
             raise MemoryError("tried to allocate 2 GiB. " + "Advice. " * 150)
 
         def train():
-            try:
-                if dist.get_rank() == 0:
-                    raise RuntimeError("gloo: Connection closed by peer")
-                allocate()
-            finally:
-                dist.barrier()
+            dist.barrier()
+            if dist.get_rank() == 0:
+                # Ray reports only the errors that one poll has found.
+                time.sleep(0.5)
+                raise RuntimeError("gloo: Connection closed by peer")
+            allocate()
 
         ray.train.torch.TorchTrainer(
             train,

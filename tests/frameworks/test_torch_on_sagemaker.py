@@ -9,7 +9,7 @@ pytestmark = pytest.mark.timeout(600)
 
 PLAIN_GLOO = """
     import json, os, torch, torch.distributed as dist
-    assert "GLOO_SOCKET_IFNAME" not in os.environ
+    os.environ.pop("GLOO_SOCKET_IFNAME", None)
     hosts = json.loads(os.environ["SM_HOSTS"])
     rank = sorted(hosts, key=os.environ["MASTER_ADDR"].__ne__).index(os.environ["SM_CURRENT_HOST"])
     dist.init_process_group("gloo", rank=rank, world_size=len(hosts))

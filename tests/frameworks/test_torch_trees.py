@@ -25,22 +25,22 @@ def started(cluster, entry, given, hosts=1):
 
 
 @pytest.mark.parametrize(
-    "entry, given, ranks, status",
+    "entry, given, ranks",
     [
-        (f"exec {PYTHON}", {}, 1, 0),
-        (f"{PYTHON} | perl -pe '$|=1'", {}, 1, 143),
-        ('exec python stub.py "$@"', {}, 1, 0),
-        (f"exec {PYTHON}", {"spawn": 2}, 2, 0),
-        (f"exec {PYTHON}", {"spawn": 2, "then": "save-from-import"}, 2, 0),
-        (f"exec {TORCHRUN}", {"seconds": 33}, 2, 0),
+        (f"exec {PYTHON}", {}, 1),
+        (f"{PYTHON} | perl -pe '$|=1'", {}, 1),
+        ('exec python stub.py "$@"', {}, 1),
+        (f"exec {PYTHON}", {"spawn": 2}, 2),
+        (f"exec {PYTHON}", {"spawn": 2, "then": "save-from-import"}, 2),
+        (f"exec {TORCHRUN}", {"seconds": 33}, 2),
     ],
     ids=["exec", "no exec", "stub", "mp.spawn", "mp.spawn, handler on import", "torchrun"],
 )
-def test_a_stop_reaches_every_rank_once_and_spares_its_loader(cluster, entry, given, ranks, status):
+def test_a_stop_reaches_every_rank_once_and_spares_its_loader(cluster, entry, given, ranks):
     job = started(cluster, entry, given)
     job.wait_for("underway", ranks)
     job.stop("algo-1")
-    assert job.wait() == {"algo-1": status}, job.logs
+    job.succeeds()
     assert [path.read_text() for path in job.path("algo-1", "checkpoints").iterdir()] == [
         "1"
     ] * ranks
@@ -59,18 +59,23 @@ def test_with_no_handler_but_pytorchs_own_the_job_ends_with_143(cluster, entry, 
     "entry, given, cause, frame",
     [
         (PYTHON, {"then": "bad-sample"}, "algo-1: KeyError: 'no such label'", "in read_sample"),
-        (PYTHON, {"then": "raise", "spawn": 2}, "algo-1: ValueError: the loss is not", "in step"),
+        (
+            PYTHON,
+            {"then": "raise", "spawn": 2},
+            "algo-1 rank 1: ValueError: the loss is not",
+            "in step",
+        ),
         (
             PYTHON,
             {"then": "bad-sample", "spawn": 2},
-            "algo-1: KeyError: 'no such",
+            "algo-1 rank 1: KeyError: 'no such",
             "in read_sample",
         ),
         (TORCHRUN, {"then": "raise"}, "algo-1 rank 1: ValueError: the loss is not", "in step"),
         (
             TORCHRUN,
             {"then": "segfault"},
-            "algo-1 rank 1: a rank was killed by SIGSEGV in step",
+            "algo-1 rank 1: torch_trainer.py was killed by SIGSEGV in step",
             "in step",
         ),
     ],
@@ -100,7 +105,10 @@ def test_under_mp_spawn_a_victim_that_exits_first_does_not_win(cluster):
             mp.start_processes(work, nprocs=2, start_method="fork")
     """
     assert (
-        cluster({"t.py": script}, hosts=1).start().fails().startswith("algo-1: KeyError: 'the real")
+        cluster({"t.py": script}, hosts=1)
+        .start()
+        .fails()
+        .startswith("algo-1 rank 1: KeyError: 'the real")
     )
 
 

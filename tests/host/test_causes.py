@@ -40,12 +40,132 @@ def test_a_wrapper_passes_its_childs_exception_on(solo, wrapper):
     [
         ("1/0", "ZeroDivisionError"),
         ("raise ValueError('no data')", "ValueError: no data"),
+        ("raise RuntimeError('size mismatch in dimension 1')", "RuntimeError: size mismatch"),
+        ("raise RuntimeError('CUDNN_STATUS_EXECUTION_FAILED')", "RuntimeError: CUDNN_STATUS"),
         ("subprocess.run(['false'], check=True)", "subprocess.CalledProcessError"),
     ],
 )
 def test_a_childs_exception_that_the_script_has_got_over_is_not_the_cause(solo, then, cause):
     wrapper = f"import subprocess; subprocess.run(['python', 't.py']); {then}"
     assert lines(solo({"main.py": wrapper, "t.py": FAILING}))[0].startswith(f"algo-1: {cause}")
+
+
+def test_the_scripts_exception_outlasts_any_number_of_its_childrens(solo):
+    script = """
+        import atexit, os
+        atexit.register(os.system, "for n in $(seq 130); do python -c 1/0; done 2> /dev/null")
+        raise RuntimeError("the real one")
+    """
+    assert lines(solo({"t.py": script}))[0] == "algo-1: RuntimeError: the real one"
+
+
+PROBE = "python -c 'import flash_attn'"
+
+
+@pytest.mark.parametrize(
+    "files, cause",
+    [
+        ({"t.py": f"import os; os.system({PROBE!r})\n{FAILING}"}, "KeyError: 'label'"),
+        ({"run.sh": f"{PROBE} || true\ncp absent there"}, "run.sh exited with status 1"),
+        ({"run.sh": f"{PROBE}\ncp absent there"}, "run.sh exited with status 1"),
+        (
+            {"run.sh": "python t.py || true\ncp absent there", "t.py": FAILING},
+            "run.sh exited with status 1",
+        ),
+    ],
+    ids=["a rank's", "a shell's", "a careless shell's", "a step's"],
+)
+def test_a_probe_is_not_the_cause(solo, files, cause):
+    reason = lines(solo(files, {"sagemaker_launcher_distribution": "direct"}))
+    assert reason[0] == f"algo-1 rank 0: {cause}"
+    assert "t.py" in next(iter(files)) or reason[-1].startswith("cp: cannot stat 'absent'")
+
+
+def test_a_rank_that_rank_0_has_started_goes_before_its_echo(solo):
+    script = """
+        import os, subprocess, sys
+        if os.environ.get("RANK") == "1": raise KeyError("label")
+        subprocess.run([sys.executable, __file__], env=dict(os.environ, RANK="1", LOCAL_RANK="1"))
+        raise RuntimeError("[gloo/transport/tcp/pair.cc:534] Connection closed by peer")
+    """
+    first, *_, last = lines(solo({"t.py": script}))
+    assert first == "algo-1 rank 1: KeyError: 'label'"
+    assert last.startswith("Then algo-1: RuntimeError: [gloo/transport")
+
+
+def test_a_reset_connection_is_no_echo_for_the_name_of_a_function(cluster):
+    script = """
+        import os, time
+        def compile_and_upload(): raise ConnectionResetError(104, "Connection reset by peer")
+        if os.environ["RANK"] == "1": time.sleep(2); compile_and_upload()
+    """
+    job = cluster({"t.py": script}, {"sagemaker_launcher_distribution": "direct"}).start()
+    assert job.fails().startswith("algo-1 rank 1: ConnectionResetError")
+
+
+OWN_WORDS = "open(os.environ['SM_OUTPUT_DIR'] + '/failure', 'w').write('something went wrong')"
+
+
+@pytest.mark.parametrize(
+    "wrapper",
+    [
+        f"""
+        import logging, os, sys
+        try: import t
+        except Exception: logging.exception("Training has failed"); {OWN_WORDS}; sys.exit(255)
+        """,
+        f"""
+        import os, sys, traceback
+        try: import t
+        except Exception: traceback.print_exc(); {OWN_WORDS}
+        sys.exit(1)
+        """,
+        f"import os, sys\nif os.system('python t.py'): {OWN_WORDS}; sys.exit(1)",
+    ],
+    ids=["logged", "printed", "a child's"],
+)
+def test_a_wrappers_own_reason_hides_no_exception(solo, wrapper):
+    reason = lines(solo({"main.py": wrapper, "t.py": FAILING}))
+    assert reason[0] == "algo-1: something went wrong: KeyError: 'label'"
+
+
+def test_a_failure_after_restarts_names_the_first_one_too(solo):
+    script = "import os; raise KeyError(os.environ['SM_RESTART_COUNT'])"
+    reason = lines(solo({"t.py": script}, {"sagemaker_launcher_max_restarts": 2}))
+    assert reason[0] == "algo-1: KeyError: '2'"
+    assert reason[-1] == "Before a restart, algo-1: KeyError: '0'"
+
+
+def test_a_printed_traceback_is_no_cause_if_the_script_went_on(solo):
+    script = """
+        import sys, time, traceback
+        try: import flash_attn
+        except ImportError: traceback.print_exc()
+        time.sleep(2.5)
+        print("the labels are missing", file=sys.stderr)
+        sys.exit(3)
+    """
+    reason = lines(solo({"t.py": script}))
+    assert (reason[0], reason[-1]) == (
+        "algo-1: t.py exited with status 3",
+        "the labels are missing",
+    )
+
+
+def test_a_comment_in_latin_1_has_no_effect(solo):
+    """Python 3.9 and older run such a module, though `tokenize` cannot read it."""
+    job = solo({"t.py": "import old; old.run()"})
+    comment = (
+        b"#\n#\n# caf\xe9\n" if sys.version_info < (3, 10) else b"# coding: latin-1\n# caf\xe9\n"
+    )
+    code = b"import subprocess\ndef run(): print(subprocess.call(['python', '-c', 'import old; old.fail()']))\n"
+    (job.base / "code/old.py").write_bytes(comment + code + b"def fail(): 1/0\n")
+    assert (job.run().status, job.out.text) == (0, "1\n"), job.err.text
+
+
+def test_a_long_line_of_half_bars_does_not_hold_up_a_failure(solo):
+    script = "import sys; sys.stderr.write('50%|' * 200_000 + '\\n'); sys.exit(3)"
+    assert lines(solo({"t.py": script}))[0] == "algo-1: t.py exited with status 3"
 
 
 def test_an_exception_and_its_root_cause(solo):

@@ -208,3 +208,60 @@ def test_a_restart_waits_for_a_helper_with_its_own_session_and_environment(clust
         raise SystemExit(os.environ["SM_RESTART_COUNT"] == "0")
     """
     cluster({"t.py": script}, {"sagemaker_launcher_max_restarts": 1}, hosts=1).start().succeeds()
+
+
+def test_the_script_judges_generated_code_that_raises_and_does_not_exit(cluster):
+    script = """
+        import subprocess
+        try: subprocess.run(["python", "generated.py"], timeout=6)
+        except subprocess.TimeoutExpired: print("judged by the script")
+    """
+    files = {"t.py": script, "generated.py": STUCK + "1/0"}
+    job = cluster(files, {**DIRECT, "sagemaker_launcher_stop_grace": 0}).start().succeeds()
+    assert job.count("judged by the script") == 2
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        {"run.sh": "python trial.py || echo"},
+        {"sweep.py": "import os; print(os.system('python trial.py'))"},
+    ],
+    ids=["shell", "python"],
+)
+def test_a_trial_that_imports_mpi4py_and_raises_keeps_its_slow_exit_handler(solo, entry):
+    trial = """
+        import atexit, time
+        from mpi4py import MPI
+        atexit.register(lambda: time.sleep(5) or print("uploaded"))
+        1/0
+    """
+    job = solo({**entry, "trial.py": trial}, {"sagemaker_launcher_stop_grace": 0}).run()
+    assert (job.status, job.out.text.split()[0]) == (0, "uploaded"), job.err.text
+
+
+def test_the_shell_judges_a_helper_whose_pool_is_still_at_work(cluster):
+    helper = """
+        import concurrent.futures, sys, time
+        concurrent.futures.ThreadPoolExecutor().submit(lambda: time.sleep(5) or print("finished"))
+        sys.exit(1)
+    """
+    files = {"run.sh": "python h.py || echo skip", "h.py": helper}
+    job = cluster(files, {**DIRECT, "sagemaker_launcher_stop_grace": 0}).start().succeeds()
+    assert job.count("finished\nskip\n") == 2
+
+
+def test_a_helper_that_fails_interrupts_nobody_for_stacks(cluster):
+    """The thread that answers for stacks would have to wake."""
+    script = """
+        import os, subprocess, time
+        def wakings():
+            (watcher,) = set(os.listdir("/proc/self/task")) - {str(os.getpid())}
+            return [line for line in open(f"/proc/self/task/{watcher}/status") if line.startswith("volun")]
+        time.sleep(0.5)
+        before = wakings()
+        for _ in range(5): subprocess.run(["python", "-c", "1/0"])
+        time.sleep(3)
+        assert wakings() == before
+    """
+    cluster({"t.py": script}, DIRECT).start().succeeds()

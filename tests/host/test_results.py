@@ -1,8 +1,5 @@
 """Exit statuses, failure reasons and the log, from a real `train` on one host."""
 
-import os
-from pathlib import Path
-
 import pytest
 
 from harness import TRAIN, write_files
@@ -95,26 +92,12 @@ def test_a_scripts_own_reason_is_kept_and_hides_no_crash(solo, words, ending, re
     assert failure.startswith(reason) if reason.startswith("algo") else failure == reason
 
 
-def test_out_of_memory_is_claimed_on_the_cgroups_evidence(solo):
-    mount = Path("/sys/fs/cgroup")
-    legacy = (mount / "memory").is_dir()
-    parent, limit = mount, "memory.max"
-    if legacy:
-        own = next(
-            line for line in Path("/proc/self/cgroup").read_text().split() if ":memory:" in line
-        )
-        parent, limit = mount / f"memory{own.split(':')[2]}", "memory.limit_in_bytes"
-    group = parent / f"trainlaunch-test-{os.getpid()}"
-    try:
-        group.mkdir()
-    except OSError as error:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs a memory cgroup: {error}")
-    try:
-        (group / limit).write_text(str(150 << 20))
-        argv = ["sh", "-c", 'echo $$ > "$0" && exec "$1"', group / "cgroup.procs", TRAIN]
-        job = solo({"t.py": "hoard = b'x' * (4 << 30)"}).run(argv=argv)
-    finally:
-        group.rmdir()
+@pytest.mark.parametrize(
+    "wrapper", [{}, {"run.sh": "python t.py | tee log"}], ids=["alone", "piped"]
+)
+def test_out_of_memory_is_claimed_on_the_cgroups_evidence(limited, solo, wrapper):
+    job = solo({**wrapper, "t.py": "hoard = b'x' * (4 << 30)"})
+    job.run(argv=[*limited("memory", 150 << 20), TRAIN])
     assert (job.status, job.failure[:30]) == (137, "algo-1: t.py ran out of memory")
 
 

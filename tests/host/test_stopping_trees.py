@@ -2,11 +2,12 @@
 
 import signal
 import subprocess
+import textwrap
 
 import psutil
 import pytest
 
-from harness import write_files
+from harness import TRAIN, write_files
 from trainlaunch.system.processes import parents_first
 
 # Its loader is like PyTorch's: a daemonic fork with a handler that is set in C.
@@ -137,6 +138,34 @@ def test_a_wrapper_with_a_handler_of_its_own_is_trusted_to_pass_the_stop_on(solo
     job.out.wait_for("underway")
     job.process.terminate()
     assert (job.wait().status, (job.base / "model/saved").read_text()) == (0, "1 True\n")
+
+
+def test_a_rank_0_that_has_started_rank_1_does_not_save_alone(solo):
+    start = "import os, subprocess, sys\nif 'RANK' not in os.environ:\n"
+    start += (
+        "    rank = subprocess.Popen([sys.executable, __file__], env=dict(os.environ, RANK='1'))\n"
+    )
+    job = solo({"t.py": start + textwrap.dedent(TRAINER)}).start()
+    job.out.wait_for("underway", 2)
+    job.process.terminate()
+    assert job.wait().status == 0
+    assert [path.read_text() for path in (job.base / "model").iterdir()] == ["1 True\n"] * 2
+
+
+def test_a_stop_arrives_when_no_thread_or_process_can_be_started(limited, solo):
+    script = """
+        import signal, sys, threading
+        signal.signal(15, lambda *_: print("saved") or sys.exit())
+        try:
+            while True: threading.Thread(target=threading.Event().wait, daemon=True).start()
+        except RuntimeError:
+            print("underway")
+        while True: signal.pause()
+    """
+    job = solo({"run.sh": "python t.py", "t.py": script})
+    job.start(argv=[*limited("pids", 64), TRAIN]).out.wait_for("underway")
+    job.process.terminate()
+    assert (job.wait().status, job.out.text) == (0, "underway\nsaved\n"), job.err.text
 
 
 def test_a_script_that_saves_on_keyboard_interrupt_keeps_its_loader(solo):

@@ -224,11 +224,9 @@ def _naming_only(parent: Exit, culprit: Fact) -> Exit:
 
 def _with_status(ended: Exit, parents_status: int | None) -> Exit:
     """Gives one that has gone without a word the status that its parent has seen."""
-    if ended.status is not None or parents_status is None:
+    if ended.status is not None:
         return ended
-    number = crash_signal(parents_status)
-    if ended.out_of_memory:
-        number = signal.SIGKILL
+    number = signal.SIGKILL if ended.out_of_memory else crash_signal(parents_status)
     return ended.replace(status=-number if number else parents_status)
 
 

@@ -106,7 +106,8 @@ def _counts(failure: Exit) -> bool:
 def _has_saved(success: Exit, failure: Exit, saved_at: Sequence[float]) -> bool:
     """Whether a program that succeeded has saved a model, and not merely waited for the failure."""
     if success.pid in failure.ancestors:
-        saved_at = [time for time in saved_at if not failure.began < time <= failure.time]
+        end = failure.finished or failure.time
+        saved_at = [time for time in saved_at if not failure.began < time <= end]
     return any(success.began <= time <= success.time for time in saved_at)
 
 

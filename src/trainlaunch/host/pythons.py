@@ -36,6 +36,7 @@ SLOW_EXIT_SECONDS = 10
 _MOST_SUSPECTS = 8
 # Further kinds of crash are only counted.
 _MOST_TOLERATED = 100
+_LONGEST_DELAY = 30
 
 
 @dataclass(eq=False)
@@ -196,7 +197,7 @@ class Pythons:
         lineage = [self._process(fields).replace(child=child.id) for fields in started.lineage]
         pids = [process.pid for process in lineage]
         lineage = lineage[: pids.index(child.pid) + 1] if child.pid in pids else lineage
-        began = self._reactor.now - started.age
+        began = self._sent_at(started.time) - started.age
         python = self._live[connection] = Python(connection, child, started, (*lineage,), began)
         if started.is_nested:
             return
@@ -214,6 +215,11 @@ class Pythons:
             and self._ended_seats.get(seat.rank, seat.pid) != seat.pid
         ):
             self._ranks_started_again(python)
+
+    def _sent_at(self, time: float) -> float:
+        """A busy launcher hears of things late. But a watcher's clock may have been set."""
+        now = self._reactor.now
+        return time if 0 <= now - time < _LONGEST_DELAY else now
 
     def _process(self, fields: Mapping[str, Any], known: Process | None = None) -> Process:
         process = known.replace(**fields) if known else Process(**fields)
@@ -247,6 +253,7 @@ class Pythons:
             errors=tuple(Error(text, frames_of(frames)) for text, frames in report.errors),
             children=tuple(map(self._child_report, report.children)),
             worker_errors=report.worker_errors,
+            finished=self._sent_at(report.time),
         )
         self._ended(python, ended)
         if python.process.collective and not self._has_seen_ranks:

@@ -7,6 +7,7 @@ that it would notice.
 
 import _socket
 import os
+from time import time as _now
 
 from . import JOB_VARIABLE
 
@@ -53,12 +54,14 @@ class PythonStarted(Message):
         answers: bool = True,
         is_nested: bool = False,
         dump_target: "tuple[int, int]" = (-1, 0),
+        time: float = 0,
     ) -> None:
         #: The fields of a ``Process``, for it and then for each of its ancestors.
         self.lineage = lineage
         #: The value of CHILD_VARIABLE.
         self.child = child
-        self.age = age
+        #: How long it had been running at that time of day.
+        self.age, self.time = age, time or _now()
         #: It has been watched from its start, as a program or as the rank of a launcher.
         self.is_from_start = is_from_start
         #: It has a thread that gives its ``PythonState``.
@@ -85,8 +88,9 @@ class PythonFinished(Message):
         awaits_excepthook: bool = False,
         children: "list[dict[str, Any]] | None" = None,
         worker_errors: "dict[int, str] | None" = None,
+        time: float = 0,
     ) -> None:
-        self.status = status
+        self.status, self.time = status, time or _now()
         #: The text and frames of the exception and then of its causes. ``exit(3)`` has no text.
         self.errors = errors
         #: The fields of its ``Process`` that only the Python itself knows.

@@ -56,10 +56,13 @@ def ending(error: BaseException, inherited_group: bool) -> control.PythonFinishe
     )
 
 
-def identity(inherited_group: bool = False) -> "dict[str, Any]":
-    """Says which rank this Python is now. A fork is no member of the group that its parent had."""
+def identity(inherited_group: bool = False, process: "Any" = None) -> "dict[str, Any]":
+    """Says which rank this Python is now. A fork is no member of the group that its parent had.
+
+    ``process`` is what a new fork of ``multiprocessing`` is about to become.
+    """
     found: dict[str, Any] = {"numbers_now": procfs.rank_numbers(os.environ)}
-    process = _ask("multiprocessing.process", lambda module: module.current_process())
+    process = process or _ask("multiprocessing.process", lambda module: module.current_process())
     if process:
         found["is_daemon"] = bool(process.daemon)
         target = getattr(process, "_target", None)

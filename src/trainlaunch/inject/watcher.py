@@ -114,7 +114,9 @@ class _Watch:
         self.has_finished = False
         self.crash_file: Callable[[], object] = lambda: None
 
-    def connect(self, *, is_from_start: bool = False, is_active: bool = True) -> None:
+    def connect(
+        self, process: object = None, *, is_from_start: bool = False, is_active: bool = True
+    ) -> None:
         # A filter that we do not know may kill the process for opening a socket.
         if procfs.sandbox() != _LAUNCHERS_SANDBOX:
             raise PermissionError
@@ -123,7 +125,7 @@ class _Watch:
         self.connections = list(map(_Connection, addresses))
         answers = is_active and all(map(self._start_thread, self.connections))
         lineage, outermost = procfs.lineage(int(_LAUNCHER)), self.connections[-1]
-        lineage[0].update(describe.identity(self.inherited_group), is_watched=True)
+        lineage[0].update(describe.identity(self.inherited_group, process), is_watched=True)
         if is_active:
             # For when the thread cannot answer. By default SIGURG is ignored, so it never kills.
             faulthandler.register(_signal.SIGURG, outermost.fileno())
@@ -216,19 +218,20 @@ def on_framework() -> None:
         _watch.connect()
         _watch_the_way_out()
         if describe.is_multiprocessing_child():
-            _watch_printed_exceptions()
+            _watch_caught_exceptions()
     _watch.tell(control.FrameworkLoaded())
 
 
 def on_uncaught() -> None:
     """Reports the exception that has ended the program, unless that has been done."""
     global _watch
-    error = _uncaught()
-    if error and not _watch.connections:
+    if not (error := _uncaught()):
+        return
+    report = _watch.ending(error)
+    if not _watch.connections:
         _watch = _Watch(inherited_group=_watch.inherited_group)
         _watch.connect(is_active=False)
-    if error:
-        _watch.finish(_watch.ending(error))
+    _watch.finish(report)
 
 
 def at_exit() -> None:
@@ -260,16 +263,19 @@ def _after_fork() -> None:
     _quietly(_watch.disconnect)
     _watch = _Watch(inherited_group="collective" in describe.identity())
     frame: FrameType | None = sys._getframe()
-    while frame and frame.f_globals.get("__name__") not in _FORKS_WORTH_WATCHING:
+    process = None
+    while frame and (module := frame.f_globals.get("__name__")) not in _FORKS_WORTH_WATCHING:
+        if module == "multiprocessing.popen_fork":
+            process = process or frame.f_locals.get("process_obj")
         frame = frame.f_back
-    _quietly(_watch_fork if frame else _watch_fork_if_it_joins)
+    _quietly((lambda: _watch_fork(process)) if frame else _watch_fork_if_it_joins)
 
 
-def _watch_fork() -> None:
-    _watch.connect()
+def _watch_fork(process: object = None) -> None:
+    _watch.connect(process)
     _watch.tell(control.FrameworkLoaded())
     _watch_the_way_out()
-    _watch_printed_exceptions()
+    _watch_caught_exceptions()
 
 
 def _watch_fork_if_it_joins() -> None:
@@ -394,19 +400,25 @@ def _watch_the_way_out() -> None:
     vars(sys)["exit"], threading._shutdown = exit, shutdown
 
 
-def _watch_printed_exceptions() -> None:
-    """A process of ``multiprocessing`` catches its own exception, and only prints it."""
-    import traceback
+def _watch_caught_exceptions() -> None:
+    """A process of ``multiprocessing`` catches its own exception, and only prints it.
 
-    print_exc = traceback.print_exc
+    Before Python 3.12.4 it first runs its finalizers, which may never end.
+    """
 
-    def watched(*arguments: "Any", **options: "Any") -> None:
-        error = sys.exc_info()[1]
-        if error and _is_the_end(sys._getframe().f_back):
-            _quietly(lambda: _watch.finish(_watch.ending(error)))
-        print_exc(*arguments, **options)
+    def watched(function: "Callable[..., None]") -> "Callable[..., None]":
+        def call(*arguments: "Any", **options: "Any") -> None:
+            error = sys.exc_info()[1]
+            if error and _is_the_end(sys._getframe().f_back):
+                _quietly(lambda: _watch.finish(_watch.ending(error)))
+            function(*arguments, **options)
 
-    traceback.print_exc = watched
+        return call
+
+    traceback, util = __import__("traceback"), sys.modules.get("multiprocessing.util")
+    for module, name in ((traceback, "print_exc"), (util, "_exit_function")):
+        if module:
+            setattr(module, name, watched(getattr(module, name)))
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -234,8 +234,9 @@ class Exit(Record):
     ancestors: Tuple[int, ...] = ()
     #: What each of those does with the status that comes from below.
     handlings: Tuple[Handling, ...] = ()
-    #: When it started, and when its program ended.
+    #: When it started, when its program ended by its own account, and when others could notice.
     began: float = 0
+    finished: Optional[float] = field(default=None, compare=False, repr=False)
     time: float = 0
     #: The exception, and then its causes.
     errors: Tuple[Error, ...] = ()
