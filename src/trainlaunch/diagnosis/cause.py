@@ -184,12 +184,13 @@ def _among_reported(outer: Exit, below: Sequence[Exit], remote: Sequence[Exit]) 
 
 
 def _named(parent: Exit, report: ChildReport, known: Sequence[Exit]) -> Exit | None:
-    for one in reversed(known):
+    # If the process that it names is a wrapper, the failure may be known only of one behind that.
+    for one in sorted(known[::-1], key=lambda one: one.pid != report.pid):
         if report.pid:
             is_it = one.host == parent.host and report.pid in (one.pid, *one.ancestors)
         else:
             is_it = report.rank is not None and one.rank == report.rank and one.speaks_for_a_rank
-        if is_it and (one.pid == report.pid or one.role is not Role.HELPER):
+        if is_it and (one.pid == report.pid or one.role not in (Role.HELPER, Role.WORKER)):
             one = one if one.rank is not None else one.replace(rank=report.rank)
             is_rank = report.rank is not None and one.pid == report.pid
             return _with_status(one.replace(role=Role.RANK) if is_rank else one, report.status)

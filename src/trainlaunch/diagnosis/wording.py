@@ -225,6 +225,8 @@ def _how_it_ended(ended: Exit, task: Task) -> str:
     if task.fault is Fault.STATUS_LOST:
         return f"{name} ended, but its status is lost: the caller ignores SIGCHLD"
     if ended.out_of_memory:
+        # A Python that has chosen its status has only passed the kill on.
+        name = f"a child process of {name}" if ended.errors else name
         return f"{name} ran out of memory: the kernel killed it (SIGKILL). {_MEMORY_REMEDY}"
     if status is None:
         return f"{name} ended without an error of its own, as when it is killed"

@@ -221,9 +221,9 @@ class Examination:
         # Python exits 1 after an uncaught exception, which a watched one would have reported.
         is_fatal = status == 1 and not is_watched
         is_reported = any(
-            self._mask(error.text).startswith(chain[0].text[:200])
+            chain[0].text[:200] in self._mask(error.text)
             for one in self._query.exits
-            for error in one.errors[:1]
+            for error in one.errors
         ) or bool(tracebacks.error_of_a_process(self._traceback))
         return (
             top.replace(errors=tuple(chain)) if (is_last or is_fatal) and not is_reported else top

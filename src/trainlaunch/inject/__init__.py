@@ -32,7 +32,12 @@ TAG_VARIABLE = "TRAINLAUNCH_TAGGED"
 RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "HOROVOD_RANK")
 #: A change in one of these shows that a launcher has started a rank. RANK does not, because many
 #: scripts set it for themselves, and their helpers inherit it.
-LAUNCH_VARIABLES = (*RANK_VARIABLES[1:], "TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE")
+LAUNCH_VARIABLES = (
+    *RANK_VARIABLES[1:],
+    "TORCHELASTIC_RUN_ID",
+    "TORCHELASTIC_ERROR_FILE",
+    "CROSS_RANK",
+)
 
 SHELLS = ("ash", "bash", "dash", "ksh", "sh", "zsh")
 
