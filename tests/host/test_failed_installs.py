@@ -1,6 +1,7 @@
 """The reason of an install that fails, with the real pip and uv."""
 
 import contextlib
+import gzip
 import http.server
 import os
 import re
@@ -139,6 +140,45 @@ def test_a_fault_in_the_code_is_the_cause(solo, alone, tmp_path, files, cause):
     fussy = wheel_bytes("fussy", "Requires-Dist: tiny>1\n")
     (tmp_path / "wheels/fussy-1-py3-none-any.whl").write_bytes(fussy)
     assert re.match(cause, cause_of(alone(solo({"t.py": "", **files}))))
+
+
+def dependency(setup, **files):
+    own = {f"dep/{name}": text for name, text in files.items()}
+    return {"requirements.txt": "./dep", "dep/setup.py": f"import subprocess, sys\n{setup}", **own}
+
+
+LINKED = EXTENSION.replace("['c.c']", "['c.c'], libraries=['absent']")
+WRAPPED = """
+try: subprocess.check_call([sys.executable, "-c", "import absent"])
+except Exception as error: raise RuntimeError("Error compiling objects for extension") from error
+"""
+
+
+@pytest.mark.parametrize(
+    "files, cause",
+    [
+        ({"requirements.txt": "git+https://127.0.0.1:1/x.git"}, "fatal: unable to access"),
+        ({"requirements.txt": "git+ssh://127.0.0.1:1/x.git"}, "ssh: connect to .* refused"),
+        (dependency("subprocess.check_call('absent --libs', shell=True)"), ".*absent: .*not found"),
+        (dependency(LINKED, **{"c.c": "int x;"}), r"\S*ld: cannot find -labsent"),
+        (dependency(WRAPPED), "ModuleNotFoundError: No module named 'absent'"),
+        (dependency("sys.exit('Error: pg_config not found.\\nIt is needed.')"), "Error: pg_config"),
+        (dependency("sys.exit('CUDA_HOME is not set')"), "CUDA_HOME is not set"),
+        (
+            dependency("class Unsupported(Exception): pass\nraise Unsupported('no GPU')"),
+            r"\S*Unsupported: no GPU",
+        ),
+    ],
+    ids=["git", "ssh", "shell", "linker", "python", "an error line", "last words", "any class"],
+)
+def test_the_inner_error_of_a_tool_is_the_cause(solo, alone, files, cause):
+    assert re.match(cause, cause_of(alone(solo({"t.py": "", **files}))))
+
+
+def test_a_crash_of_the_installer_itself_is_the_cause(solo, alone):
+    job = solo({"t.py": "", "requirements.txt": "./x.tar.gz"})
+    (job.base / "code/x.tar.gz").write_bytes(gzip.compress(bytes(range(256)) * 99)[:99])
+    assert re.match("EOFError: Compressed file ended|unexpected end of file", cause_of(alone(job)))
 
 
 def test_an_extra_index_that_is_down_is_not_blamed(solo, image, closed_index):

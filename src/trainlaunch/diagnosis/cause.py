@@ -185,7 +185,8 @@ def _among_reported(outer: Exit, below: Sequence[Exit], remote: Sequence[Exit]) 
 
 def _named(parent: Exit, report: ChildReport, known: Sequence[Exit]) -> Exit | None:
     # If the process that it names is a wrapper, the failure may be known only of one behind that.
-    for one in sorted(known[::-1], key=lambda one: one.pid != report.pid):
+    itself = [one for one in known if one.pid == report.pid]
+    for one in reversed([*known, *itself]):
         if report.pid:
             is_it = one.host == parent.host and report.pid in (one.pid, *one.ancestors)
         else:

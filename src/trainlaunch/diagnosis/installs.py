@@ -3,21 +3,37 @@
 from __future__ import annotations
 
 import re
+from typing import Iterator, Sequence
 
 from trainlaunch.diagnosis.tracebacks import plain_lines
 
 # The best account of a failure is in the first of these that is there.
 _ERRORS = (
     # A compiler's first error. The build's own says only that the compiler failed.
-    r"(?m)^ +(\S+(?::\d+|\(\d+\)): (?:fatal )?error: .*)",
-    # The last exception in a traceback.
-    r"(?ms)\A.*^[ \u2500-\u257f>]*([\w.]+(?:Error|Exception|Unavailable): [^\n]*)",
+    r"(?m)^ +(?P<it>\S+(?::\d+|\(\d+\)): (?:fatal )?error: .*)",
+    # The last exception, in a traceback or without one.
+    r"(?ms)\A.*^( *)Traceback \(most recent call last\):\n(?:\1 [^\n]*\n)+\1(?P<it>\w[^\n]*)",
+    r"(?ms)\A.*^[ \u2500-\u257f>]*(?P<it>[\w.]+(?:Error|Exception|Unavailable): [^\n]*)",
     # What pip quotes from a build, or from the pip that fetches a build's requirements.
-    r"(?m)^ {4,}(?:ERROR|error): (?!Ignored the following)(.*)",
+    r"(?m)^ {4,}(?:ERROR|error): (?!Ignored the following)(?P<it>.*)",
     # uv's report and its causes, or the start of pip's.
-    r"(?m)^(?: +\u00d7|error:) (.*(?:\n +\S.*){0,5})",
+    r"(?m)^(?: +\u00d7|error:) (?P<it>.*(?:\n +\S.*){0,5})",
     # pip lists the versions that it skipped as an error too.
-    r"(?m)^(ERROR: (?!Ignored the following).*)",
+    r"(?m)^(?P<it>ERROR: (?!Ignored the following).*)",
+)
+# These say only that a tool has failed. The tool's own words are in the first of those below.
+_ABOUT_A_TOOL = (
+    r"returned non-zero exit status|failed with exit (code|status)|did not run successfully"
+    r"|backend returned an error|Git operation failed|Error compiling objects"
+)
+_TOOLS_ERRORS = (
+    r"(?m)^ +(?P<it>CMake Error.*(?:\n +\S.*){0,3})",
+    r"(?m)^ +(?P<it>(?:\S*ld|ssh|remote): (?!warning).*|\S*sh: .*not found)",
+    r"(?m)^ +(?P<it>(?:\S+ ?: )?(?:fatal(?: error)?|[Ee]rror(?:\[E\d+\])?) ?: (?!subprocess-).*)",
+    r"(?m)^ +(?P<it>[\w.]+Error: .*|make\S*: .*)",
+    # The last line of the output that pip or uv quotes.
+    r"(?m)^ +(?P<it>\S.*)\n +\[end of output\]",
+    r"(?m)^ +\[stderr\]\n(?: {4}.*\n)* {4,}(?P<it>\S.*)",
 )
 # Trouble with an index explains only these errors. An extra index that is down is not fatal.
 _NOT_FETCHED = (
@@ -54,10 +70,20 @@ def install_cause(errors: str) -> str:
 
 
 def _error_in(text: str) -> str | None:
-    for pattern in _ERRORS:
-        if found := re.search(pattern, text):
-            return " ".join(re.sub(r"[\u2500-\u25ff]", "", found[1]).split())
-    return None
+    error = next(_found(_ERRORS, text), None)
+    if error and re.search(_ABOUT_A_TOOL, error):
+        own = (
+            words for words in _found(_TOOLS_ERRORS, text) if not re.search(_ABOUT_A_TOOL, words)
+        )
+        return next(own, error)
+    # uv gives the innermost cause last.
+    return error and ". ".join(reversed(error.split(" cause: ")))
+
+
+def _found(patterns: Sequence[str], text: str) -> Iterator[str]:
+    for pattern in patterns:
+        for found in re.finditer(pattern, text):
+            yield " ".join(re.sub(r"[\u2500-\u25ff]", "", found["it"]).split())
 
 
 def _index_trouble(text: str) -> str | None:
