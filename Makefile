@@ -11,6 +11,7 @@ MPI_PACKAGES = iproute2 openmpi-bin openssh-client openssh-server python3-venv u
 # For the library that corrects a shared hostname.
 BUILD_PACKAGES = gcc python3-dev
 IMAGE_PACKAGES = buildah iptables mmdebstrap netavark podman runc
+SUITE_PACKAGE = libpython$(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')-testsuite
 BROWSER_PACKAGES = chromium-headless-shell fonts-dejavu-core
 
 FEW_REAL_JOBS = -k "not (openmpi5 or mpich)" tests/cluster/test_mpi.py::test_trains_on_every_shard \
@@ -19,7 +20,7 @@ FEW_REAL_JOBS = -k "not (openmpi5 or mpich)" tests/cluster/test_mpi.py::test_tra
 	tests/cluster/test_restarts.py::test_mpi
 # The environments of tox.ini that `make test` leaves out, with a framework or an SDK and without.
 FRAMEWORKS = sdk2,sdk3,mxnet,torch,tensorflow,tensorflow215
-OTHERS = oldest,newest,images
+OTHERS = oldest,newest,images,cpython
 # One pip uses one core, so environments are installed side by side first.
 INSTALL = $(TOX) run-parallel --parallel 3 --parallel-no-spinner --notest --skip-pkg-install -e
 
@@ -47,6 +48,7 @@ test-smoke: frameworks-setup
 
 test-all: test frameworks-setup
 	@scripts/install-packages $(IMAGE_PACKAGES)
+	@$(PYTHON) -c 'import test.test_atexit' 2> /dev/null || scripts/install-packages $(SUITE_PACKAGE)
 	$(TOX) -e stock,report,$(FRAMEWORKS),$(OTHERS)
 
 lint: $(TOX)
@@ -59,11 +61,12 @@ images: test-setup
 chaos: test-setup
 	$(TOX) -e torch -- --version
 	$(ENVS)/torch/bin/python tests/chaos.py 200
+	$(ENVS)/torch/bin/python tests/trees.py 200
 
 benchmarks: test-setup
 	$(TOX) -e original
 	$(TOX) -e core,stock,sdk3,mxnet,tensorflow,torch -- --version
-	@for name in one_host relay idle fetch install sync mpi_hello mpi_output mpi_failure link sdk; do \
+	@for name in one_host helpers relay idle fetch install sync mpi_hello mpi_output mpi_failure link sdk; do \
 		$(ENVS)/core/bin/python benchmarks/$$name.py || exit; done
 	$(ENVS)/mxnet/bin/python benchmarks/frameworks.py mxnet
 	$(ENVS)/tensorflow/bin/python benchmarks/frameworks.py mirrored master chief

@@ -171,8 +171,9 @@ EMBEDDING = r"""
 
 def test_a_c_program_that_embeds_python_runs_to_its_end(solo, tmp_path):
     write_files(tmp_path, {"main.c": EMBEDDING})
-    folder, version = map(sysconfig.get_config_var, ("LIBDIR", "LDVERSION"))
-    library = [f"-L{folder}", f"-Wl,-rpath,{folder}", f"-lpython{version}"]
+    # As python3-config gives them, for a shared library or a static one.
+    flags = "-L{LIBDIR} -L{LIBPL} -Wl,-rpath,{LIBDIR} -lpython{LDVERSION} {LIBS} {SYSLIBS}"
+    library = flags.format(**sysconfig.get_config_vars()).split()
     build = ["cc", "main.c", f"-I{sysconfig.get_path('include')}", *library, "-o", "trainer"]
     subprocess.run(build, cwd=tmp_path, check=True)
     job = solo({"run.sh": f'PYTHON="$(command -v python)" exec {tmp_path}/trainer data.py'}).run()
