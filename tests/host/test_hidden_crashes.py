@@ -67,6 +67,7 @@ def test_a_crash_of_the_main_work_fails_the_job(solo, name):
     first, *_, last = job.failure.splitlines()
     assert (job.status, first) == (1, "algo-1: KeyError: 'label'")
     assert last.endswith("set sagemaker_launcher_trust_exit_status to true")
+    assert report_of(job)["outcome"]["cause"]["kind"] == "exception"
 
 
 def test_a_segfault_behind_a_pipe(solo):

@@ -41,6 +41,14 @@ def test_a_real_job_and_its_metrics(tmp_path, user):
     assert text.endswith("Warning: these metrics never matched: other\n")
 
 
+def test_a_tolerated_crash_is_in_the_local_summary_and_in_the_report(tmp_path):
+    write_files(tmp_path, {"code/run.sh": "python plot.py || true", "code/plot.py": "1/0"})
+    run = LocalRun(tmp_path, "code/run.sh", "--hosts", 2).wait()
+    crash = r"Crashes that did not fail the job:\n +algo-1.*plot.py: ZeroDivisionError"
+    assert (run.status, bool(re.search(crash, run.text))) == (0, True), run.text
+    assert re.search(crash, train_report(run.output).stdout)
+
+
 def test_a_missing_report_is_never_a_success(tmp_path):
     def succeeded(host):
         return {**stored(host), "outcome": SUCCESS, "attempts": [], "failures": []}

@@ -2,6 +2,7 @@
 
 import pytest
 
+from harness import ROOT
 from trainlaunch.diagnosis import wording
 from trainlaunch.diagnosis.main_work import looks_like_a_model, with_verdicts
 from trainlaunch.diagnosis.signatures import signs_of
@@ -176,6 +177,11 @@ def test_the_cause(name):
 def test_kinds_and_doubts(fact, kind, doubt):
     failure = explain([fact])[0]
     assert (failure.kind, failure.doubt) == (kind, doubt)
+
+
+def test_the_manual_lists_every_kind():
+    manual = (ROOT / "docs/report.rst").read_text()
+    assert [kind for kind in Kind if f"``{kind.value}``" not in manual] == []
 
 
 def test_the_first_failure_shows_after_restarts():

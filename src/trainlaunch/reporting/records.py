@@ -32,7 +32,7 @@ class Cause(Record):
     summary: str
     details: str
     exit_code: int
-    #: A value of ``outcome.Kind``. Empty in the reports of release 0.2.
+    #: A value of ``outcome.Kind``. The first reports of version 1 have none.
     kind: str = field(default="", metadata=_OPTIONAL)
 
     @property
