@@ -92,9 +92,10 @@ class ControlSocket:
             for _ in range(100):
                 if not (self._is_open and self._read_ready()):
                     break
-            for caller in list(self.callers.values()) if self._is_open else ():
-                if caller.pid == ended:
-                    self._hang_up(caller)
+            if self._is_open:
+                for caller in list(self.callers.values()):
+                    if caller.pid == ended:
+                        self._hang_up(caller)
 
     def answer(self, connection: int, data: bytes) -> None:
         with self._changed, contextlib.suppress(KeyError, OSError):

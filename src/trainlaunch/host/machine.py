@@ -189,9 +189,10 @@ class Executor:
             return Tick()
         self._poll_waits()
         relays = children.script_relays()
-        for relay in relays if self._is_stopping else ():
-            # A log that nobody reads must not keep the script from saving.
-            relay.make_room()
+        if self._is_stopping:
+            for relay in relays:
+                # A log that nobody reads must not keep the script from saving.
+                relay.make_room()
         return Tick(
             epoch + max((relay.last_output for relay in relays), default=0),
             epoch + children.last_progress,

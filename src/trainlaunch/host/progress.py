@@ -101,5 +101,6 @@ class Inspecting:
 
     def _keep(self, groups: tuple[StackGroup, ...], *, is_logged: bool) -> None:
         self._attempt.record(StacksTaken, groups)
-        for group in groups if is_logged else ():
-            self._reactor.log(logging.WARNING, str(group))
+        if is_logged:
+            for group in groups:
+                self._reactor.log(logging.WARNING, str(group))

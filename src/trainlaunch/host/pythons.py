@@ -170,11 +170,12 @@ class Pythons:
     def record_tolerated(self, *, has_succeeded: bool) -> list[str]:
         """Records the crashes that have not failed the attempt, and gives warnings of them."""
         attempt = self._attempt
-        for child in attempt.children.values() if not has_succeeded else ():
-            for ended in child.exits.listed():
-                is_victim = ended.rank is not None and ended.role is not Role.HELPER
-                if ended.pid in attempt.blamed or (is_victim and not ended.is_overcome):
-                    self._crashes -= collections.Counter([_Crash.of(ended)])
+        if not has_succeeded:
+            for child in attempt.children.values():
+                for ended in child.exits.listed():
+                    is_victim = ended.rank is not None and ended.role is not Role.HELPER
+                    if ended.pid in attempt.blamed or (is_victim and not ended.is_overcome):
+                        self._crashes -= collections.Counter([_Crash.of(ended)])
         for crash, count in self._crashes.items():
             summary = attempt.host.mask(crash.summary)[:300]
             attempt.record(CrashTolerated, crash.name, crash.rank, summary, count)

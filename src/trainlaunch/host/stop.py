@@ -358,8 +358,9 @@ class Stopping:
         self._report_saved()
 
     def _send(self, pids: frozenset[int], *numbers: int) -> None:
-        for number in numbers if pids else ():
-            self._reactor.do(Signal(pids, number))
+        if pids:
+            for number in numbers:
+                self._reactor.do(Signal(pids, number))
 
     def _send_once(self, pids: frozenset[int], forwarded: frozenset[int]) -> None:
         """Signals do not queue. So a process that is paused gets ours and its parent's as one."""

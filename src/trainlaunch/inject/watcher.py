@@ -159,8 +159,9 @@ class _Watch:
 
     def tell(self, message: control.Message) -> None:
         # A fork that C code has made still has our connections.
-        for connection in self.connections if self.pid == os.getpid() else ():
-            connection.tell(message)
+        if self.pid == os.getpid():
+            for connection in self.connections:
+                connection.tell(message)
 
     def finish(self, report: control.PythonFinished) -> None:
         if not self.has_finished:

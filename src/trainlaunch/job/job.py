@@ -95,8 +95,9 @@ class Job:
         finally:
             # What came too late for this run is not for the next.
             self._queue = queue.SimpleQueue()
-        for warning in self.runner.review(self.env) if outcome.succeeded else ():
-            log.warning("%s", warning)
+        if outcome.succeeded:
+            for warning in self.runner.review(self.env):
+                log.warning("%s", warning)
         failures = tuple(failure for _, failure in failures_in(self._events))
         if outcome.cause and not failures:
             failures = (outcome.cause,)

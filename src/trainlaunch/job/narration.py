@@ -69,8 +69,9 @@ class Advice:
     def give(self) -> None:
         self._timer.cancel()
         lines, self._lines = self._lines, []
-        for line in lines if self._has_run else ():
-            log.info("%s", line)
+        if self._has_run:
+            for line in lines:
+                log.info("%s", line)
 
 
 def _shape(env: Environment, runner: Runner | None) -> tuple[str, Sequence[str], int]:

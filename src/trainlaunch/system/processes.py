@@ -73,11 +73,12 @@ def sweep(job: str, adopter: int | None) -> None:
 
     def orphans() -> list[psutil.Process]:
         found, began = [], psutil.Process().create_time()
-        for process in psutil.Process(adopter).children() if adopter else ():
-            # An older one is from the entry point that made itself `train`.
-            with contextlib.suppress(psutil.Error):
-                if process.pid != os.getpid() and process.create_time() > began:
-                    found.append(process)
+        if adopter:
+            for process in psutil.Process(adopter).children():
+                # An older one is from the entry point that made itself `train`.
+                with contextlib.suppress(psutil.Error):
+                    if process.pid != os.getpid() and process.create_time() > began:
+                        found.append(process)
         return list(filter(is_alive, found))
 
     _kill_all(lambda: marked(job) + orphans())

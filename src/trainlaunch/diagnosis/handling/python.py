@@ -127,12 +127,13 @@ class PythonScript:
         """The functions that start a process, by the names under which this file knows them."""
         names = {}
         for node in self._nodes:
-            for alias in node.names if isinstance(node, (ast.Import, ast.ImportFrom)) else ():
-                known_as = alias.asname or alias.name
-                if isinstance(node, ast.Import):
-                    names.update({f"{known_as}.{f}": f for f in _STARTERS.get(alias.name, ())})
-                elif alias.name in _STARTERS.get(getattr(node, "module", ""), ()):
-                    names[known_as] = alias.name
+            if isinstance(node, (ast.Import, ast.ImportFrom)):
+                for alias in node.names:
+                    known_as = alias.asname or alias.name
+                    if isinstance(node, ast.Import):
+                        names.update({f"{known_as}.{f}": f for f in _STARTERS.get(alias.name, ())})
+                    elif alias.name in _STARTERS.get(getattr(node, "module", ""), ()):
+                        names[known_as] = alias.name
         return names
 
     def _is_statement(self, call: ast.AST) -> bool:
