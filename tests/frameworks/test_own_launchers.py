@@ -67,6 +67,15 @@ def test_a_ranks_monitor_that_raises_and_does_not_exit_is_left_alone(cluster):
     cluster(files, settings(stop_grace=0), hosts=1).start().succeeds()
 
 
+def test_a_driver_that_ignores_torchruns_status_hides_no_crash(cluster):
+    driver = f"import subprocess\nrun = subprocess.Popen({TORCHRUN.split()})\nrun.wait()"
+    script = (
+        "import os, time; time.sleep(200 * (os.environ['RANK'] == '0')); raise KeyError('label')"
+    )
+    reason = cluster({"main.py": driver, "t.py": script}, hosts=1).start().fails()
+    assert reason.startswith("algo-1 rank 1: KeyError: 'label'"), reason
+
+
 def test_a_stop_arrives_after_many_children_have_failed_in_a_large_code_folder(cluster):
     script = """
         import os, signal, subprocess, sys

@@ -11,6 +11,9 @@ FILES = {
     "t.py": "def fit():\n    raise KeyError('label')\nfit()",
     "fit.py": "import sklearn, t",
     "good.py": SAVE,
+    "slow.py": "import time; time.sleep(2.5); import t",
+    "quiet.py": "",
+    "Makefile": "all:\n\t-python slow.py",
     "probe.py": "import absent",
     "flaky.py": f"import os\nif not os.path.exists('tried'): open('tried', 'w'); 1/0\n{SAVE}",
     "segfault.py": "import ctypes; ctypes.string_at(0)",
@@ -24,6 +27,8 @@ HIDDEN = {
     "after a probe": "python probe.py || true\npython t.py > log 2>&1\necho finished",
     "a module": "python -m t\ncp log /nowhere\ntrue",
     "a retry that never works": "for n in 1 2 3; do python t.py; done; echo finished",
+    "a partial checkpoint is copied": 'python t.py\ntouch "$SM_MODEL_DIR/last.pt"',
+    "a function that runs its arguments": 'run() { "$@"; }\nrun python t.py | tee log',
     "os.system": "import os\nos.system('python t.py')",
     "os.system with an f-string": "import os, sys\nos.system(f'{sys.executable} t.py --n {1}')\nprint()",
     "subprocess.run": "import subprocess\nsubprocess.run(['python', 'fit.py'])",
@@ -38,6 +43,11 @@ TOLERATED = {
     "a fallback": "python t.py || python good.py",
     "a step before the work": "python t.py\npython good.py",
     "a step after the work": "python good.py\npython t.py\necho finished",
+    "an optional step": 'optional() { "$@" || echo skipped; }\noptional python slow.py',
+    "eval": 'command="python slow.py"\neval "$command" || true',
+    "make's own way to say so": "make",
+    "a step after a trainer that is no Python": 'touch "$SM_MODEL_DIR/xgb.json"; sleep 0.1\npython slow.py\ntrue',
+    "a step before the model is copied": 'python quiet.py\npython slow.py\nsleep 1; touch "$SM_MODEL_DIR/a.pt"',
     "a monitor": "python t.py &\nwait\npython good.py",
     "a retry": "until python flaky.py; do :; done",
     "a blind retry": "python flaky.py\npython flaky.py",
@@ -68,6 +78,38 @@ def test_a_crash_of_the_main_work_fails_the_job(solo, name):
     assert (job.status, first) == (1, "algo-1: KeyError: 'label'")
     assert last.endswith("set sagemaker_launcher_trust_exit_status to true")
     assert report_of(job)["outcome"]["cause"]["kind"] == "exception"
+
+
+def test_a_mistyped_name_behind_a_pipe(solo):
+    job = run(solo, "python trian.py | tee log")
+    assert (job.status, job.failure.splitlines()[0]) == (2, "algo-1: Python cannot open trian.py")
+
+
+@pytest.mark.parametrize(
+    "script, first, is_mentioned",
+    [
+        (
+            "set -e\npython good.py\npython t.py | cat\ncp absent there",
+            "run.sh exited with status 1",
+            True,
+        ),
+        (
+            "import subprocess\nsubprocess.run(['python', 't.py'])\nexit(1)",
+            "main.py exited with status 1",
+            True,
+        ),
+        ("import os\nos.system('python t.py')\nopen('absent')", "FileNotFoundError", True),
+        (
+            "import os\nif os.system('python t.py'): print()\nopen('absent')",
+            "FileNotFoundError",
+            False,
+        ),
+    ],
+)
+def test_a_crash_before_the_scripts_own_failure_comes_second(solo, script, first, is_mentioned):
+    reason = run(solo, script).failure
+    assert reason.startswith(f"algo-1: {first}")
+    assert ("\nBefore that, a Python had failed: KeyError" in reason) == is_mentioned
 
 
 def test_a_segfault_behind_a_pipe(solo):

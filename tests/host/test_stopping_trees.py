@@ -62,6 +62,7 @@ WRAPPERS = {
     "set -e; trap 'kill $pid; wait $pid; exit $?' TERM; python t.py $HOW & pid=$!; wait $pid; echo next": 0,
     "trap 'wait $pid; exit 0' TERM; python t.py $HOW & pid=$!; wait $pid; echo next": 0,
     "exec bash -c 'trap true EXIT; python t.py $HOW & wait; echo next'": 0,
+    "python t.py $HOW & pid=$!; tail -f /dev/null & wait $pid; echo next": 0,
     "(python t.py $HOW &); exec sleep 200": 143,
 }
 
@@ -127,10 +128,11 @@ def test_a_rank_gets_the_stop_once_whether_or_not_its_parents_handler_passes_it_
     assert (job.wait().status, (job.base / "model/saved1").read_text()) == (0, "1 True\n")
 
 
-def test_a_wrapper_with_a_handler_of_its_own_is_trusted_to_pass_the_stop_on(solo):
-    wrapper = """
+@pytest.mark.parametrize("action", ["None", "trainer.terminate()"])
+def test_so_does_the_program_behind_a_wrapper_with_a_handler(solo, action):
+    wrapper = f"""
         import signal, subprocess
-        signal.signal(15, lambda *_: trainer.terminate())
+        signal.signal(15, lambda *_: {action})
         trainer = subprocess.Popen(["python", "t.py"])
         raise SystemExit(trainer.wait())
     """

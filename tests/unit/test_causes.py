@@ -94,6 +94,10 @@ CAUSES = {
         ],
         f"a rank 0: {TIMEOUT}",
     ),
+    "a parent may name only the victim": (
+        [task(1, children=(ChildReport(pid=10),)), rank(1, 1, "KeyError"), rank(0, 1, ECHO)],
+        "a rank 1: KeyError",
+    ),
     "status 247 is a Python's way to pass SIGKILL on": (
         [task(247), rank(0, None, time=100), rank(1, None, time=99)],
         "a rank 1: t.py was killed by SIGKILL",

@@ -185,9 +185,9 @@ STOPS = {
         timeout 9 | native                    => spared
           python train.py | unseen            => signalled
     """,
-    "a wrapper with the user's handler is trusted": """
+    "a wrapper with the user's handler may or may not pass the signal on": """
         python main.py | waits saves-too      => signalled
-          python train.py | saves             => spared
+          python train.py | saves             => merged
     """,
     "rank 0 has started rank 1, and tells it nothing": """
         python train.py | joined rank=0 saves => signalled

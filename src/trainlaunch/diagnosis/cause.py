@@ -115,8 +115,11 @@ def _follow(top: Exit, exits: Sequence[Exit]) -> Cause:
     if task.is_engine or (task.is_abandoned and Sign.MPI_ABORT not in fact.signs):
         doubt = Doubt.ENGINE if task.is_engine else Doubt.ABANDONED
     crashes = [one for one in exits if one.has_words and _is_below(one, top) and one not in trail]
-    is_bare = not (fact.has_crashed or task.stop_signal)
-    return Cause(fact, doubt, tuple(trail), earlier=crashes[-1] if crashes and is_bare else None)
+    if fact.has_crashed or task.stop_signal:
+        # A script may raise because the work whose failure it has ignored has left no files.
+        is_own = fact is top and not task.stop_signal
+        crashes = [one for one in crashes if one.is_main_work and is_own]
+    return Cause(fact, doubt, tuple(trail), earlier=crashes[-1] if crashes else None)
 
 
 def _inner(outer: Exit, failures: Sequence[Exit], remote: Sequence[Exit]) -> Exit | None:
@@ -157,6 +160,8 @@ def _passes_on(outer: Exit, inner: Exit) -> bool:
         return True
     if inner.role is Role.RANK or inner.was_stuck or inner.out_of_memory:
         return _is_recent(inner, outer)
+    if Handling.IGNORED in handlings:
+        return False
     is_at_once = outer.time - inner.time < AT_ONCE_SECONDS
     has_same_status = exit_code(inner.status or 0) == exit_code(outer.status or 0)
     if inner.role in (Role.HELPER, Role.WORKER):
@@ -212,16 +217,13 @@ def _named(parent: Exit, report: ChildReport, known: Sequence[Exit]) -> Exit | N
 
 
 def _naming_only(parent: Exit, culprit: Fact) -> Exit:
-    """Leaves out the parent's reports of the children that have been found innocent."""
-    if not isinstance(culprit, Exit):
+    """Turns the parent's reports of its children into one, of the child that was chosen."""
+    if not (isinstance(culprit, Exit) and parent.children):
         return parent
-    own = [
-        report
-        for report in parent.children
-        if (report.pid in (culprit.pid, *culprit.ancestors) if report.pid else True)
-        and report.rank in (None, culprit.rank)
-    ]
-    return parent.replace(children=tuple(own or parent.children[:1]))
+    pid = culprit.pid if culprit.host == parent.host else 0
+    has_rank = not pid or parent.children[0].rank is not None
+    report = ChildReport(culprit.status, pid, culprit.rank if has_rank else None, culprit.host)
+    return parent.replace(children=(report,))
 
 
 def _with_status(ended: Exit, parents_status: int | None) -> Exit:

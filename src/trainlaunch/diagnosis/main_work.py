@@ -13,19 +13,23 @@ from trainlaunch.model.facts import Exit, Handling, Role
 
 #: Runs that are shorter than this tell nothing by their length.
 BRIEF_SECONDS = 2
-#: A step that its script excuses, as with ``|| true``, is main work only if it has run this long.
+#: A step that may be optional, as with ``|| true``, is main work only if it has run this long.
 LONG_SECONDS = 60
 # A launcher takes a few seconds to end its other ranks.
 _LAUNCHER_SECONDS = 8
 _WORK = (Role.RANK, Role.PROGRAM, Role.LAUNCHER, Role.WRAPPER)
 # Someone else has ended it, as `timeout -s INT` and `| head` do.
 _INTERRUPTED = r"KeyboardInterrupt|BrokenPipeError"
+# XGBoost and others save their models as JSON.
+_NO_MODEL = (
+    r"^log|\.(cfg|csv|jsonl|log|md|out|py|sh|toml|txt|ya?ml)$"
+    r"|(args|conf|env|history|info|label|meta|metric|param|result|setting|stat|token|vocab).*\.json$"
+)
 
 
 def looks_like_a_model(name: str) -> bool:
     """False for the configuration, logs and code that scripts put beside a model."""
-    is_text = re.search(r"\.(cfg|csv|jsonl?|log|md|out|py|sh|toml|txt|ya?ml)$", name)
-    return bool(re.match(r"(model|weights)\.", name)) or not (is_text or name.startswith("log"))
+    return bool(re.match(r"(model|weights)\.", name)) or not re.search(_NO_MODEL, name.lower())
 
 
 def with_verdicts(
@@ -48,13 +52,20 @@ def with_verdicts(
         if one.has_failed
     ]
     lacks_model = model_is_here and not saved_at
-    candidates = [
-        one
-        for one in failures
-        if _counts(one)
-        and not any(_has_saved(success, one, saved_at) for success in successes)
-        and (_dominates(one, successes, ended - began) or _is_last(one, exits, ended, lacks_model))
-    ]
+    saved_here = [time for time in saved_at if time > began - BRIEF_SECONDS]
+
+    def is_main_work(failure: Exit) -> bool:
+        if not _counts(failure) or any(_has_saved(one, failure, saved_at) for one in successes):
+            return False
+        dominates = _dominates(failure, successes, ended - began)
+        # Whatever has saved these, it may be a trainer that we cannot see, or `cp` after one.
+        if any(time <= failure.began for time in saved_here):
+            return dominates and _is_trainer(failure)
+        if successes and not _is_trainer(failure) and any(t > failure.time for t in saved_here):
+            return False
+        return dominates or _is_last(failure, exits, ended, lacks_model)
+
+    candidates = filter(is_main_work, failures)
     main = max(candidates, key=lambda one: (_length(one), -len(one.ancestors)), default=None)
     return [
         one.replace(is_main_work=True)
@@ -103,6 +114,17 @@ def _counts(failure: Exit) -> bool:
     return not {Handling.DETACHED, Handling.EXAMINED} & set(failure.handlings)
 
 
+def _is_trainer(failure: Exit) -> bool:
+    return failure.trains or failure.role in (Role.RANK, Role.LAUNCHER)
+
+
+def _may_be_optional(failure: Exit) -> bool:
+    """It is excused; or we cannot see where its status was lost, and it may not be a trainer."""
+    handlings = set(failure.handlings)
+    is_unclear = Handling.UNKNOWN in handlings or Handling.IGNORED not in handlings
+    return Handling.EXCUSED in handlings or (is_unclear and not _is_trainer(failure))
+
+
 def _has_saved(success: Exit, failure: Exit, saved_at: Sequence[float]) -> bool:
     """Whether a program that succeeded has saved a model, and not merely waited for the failure."""
     if success.pid in failure.ancestors:
@@ -114,7 +136,7 @@ def _has_saved(success: Exit, failure: Exit, saved_at: Sequence[float]) -> bool:
 def _dominates(failure: Exit, successes: Sequence[Exit], seconds: float) -> bool:
     """Whether it has taken most of the task's time, and nothing beside it has taken as much."""
     length = failure.time - failure.began
-    shortest = LONG_SECONDS if Handling.EXCUSED in failure.handlings else BRIEF_SECONDS
+    shortest = LONG_SECONDS if _may_be_optional(failure) else BRIEF_SECONDS
     rivals = [one for one in successes if one.pid not in failure.ancestors]
     if Handling.EXCUSED in failure.handlings and any(_follows(one, failure) for one in rivals):
         # That was the script's fallback.
@@ -127,7 +149,7 @@ def _dominates(failure: Exit, successes: Sequence[Exit], seconds: float) -> bool
 
 def _is_last(failure: Exit, exits: Sequence[Exit], ended: float, lacks_model: bool) -> bool:
     """Whether the task has ended with it, unawares, and had done nothing weightier before."""
-    if {Handling.EXCUSED, Handling.UNKNOWN} & set(failure.handlings):
+    if _may_be_optional(failure) or Handling.UNKNOWN in failure.handlings:
         return False
     patience = _LAUNCHER_SECONDS if failure.role is Role.RANK or failure.was_stuck else 0
     if ended - failure.time > max(_length(failure), patience):

@@ -1,8 +1,8 @@
 """A stop on this host: whom the signal must reach, and the wait until they have saved. Pure.
 
 A *saver* is a process that handles the signal in order to save. The outermost savers get it, and
-so does every rank among the others. Their data loaders must outlive the checkpoint. A wrapper or a
-launcher above them would cut it short, and so is left alone until they are done.
+so does every rank or program among the others. Their data loaders must outlive the checkpoint. A
+wrapper or a launcher above them would cut it short, and so is left alone until they are done.
 """
 
 from __future__ import annotations
@@ -25,6 +25,7 @@ from trainlaunch.model.record import Record
 #: Once the savers have ended on every host, their wrappers get this long to notice.
 WIND_DOWN_SECONDS = 10
 _FORWARD_SECONDS = 0.5
+_MONITORS = ("nvidia-smi", "sleep", "tail", "tensorboard", "watch")
 _NONE: frozenset[int] = frozenset()
 
 
@@ -115,7 +116,9 @@ def _choose_savers(table: ProcessTable, ranks_elsewhere: bool) -> Choice:
 def _is_work(table: ProcessTable, process: Process, savers: Sequence[Process]) -> bool:
     """Whether it may be a trainer with no handler, beside a saver that is only its sidecar."""
     role = table.role(process)
-    if role in (Role.FILTER, Role.WORKER, Role.WRAPPER) or process.name == "sleep":
+    if role in (Role.FILTER, Role.WORKER, Role.WRAPPER) or process.name in _MONITORS:
+        return False
+    if role is not Role.RANK and not process.trains and any(saver.trains for saver in savers):
         return False
     return role is Role.RANK or not process.in_background or savers[0].in_background
 
@@ -160,7 +163,7 @@ def _savers(table: ProcessTable, parent: Process | None, ranks_elsewhere: bool) 
         if _saves(table, process, below, ranks_elsewhere):
             below = [
                 process,
-                *(s for s in below if _is_rank_of(table, process, s, ranks_elsewhere)),
+                *(s for s in below if _needs_own_signal(table, process, s, ranks_elsewhere)),
             ]
         found += below
     return found
@@ -193,10 +196,12 @@ def _trap_runs_at_once(table: ProcessTable, shell: Process) -> bool:
     return bool(at_work) and all(process.in_background for process in at_work)
 
 
-def _is_rank_of(
+def _needs_own_signal(
     table: ProcessTable, parent: Process, saver: Process, ranks_elsewhere: bool
 ) -> bool:
-    """Whether a saver below another is a rank, which its parent may well tell nothing."""
+    """Whether a saver below another is a rank or the program, which it may well tell nothing."""
+    if table.role(saver) is Role.PROGRAM and (saver.has_users_handler or saver.handler == UNSEEN):
+        return True
     is_own_rank = table.role(saver) is Role.RANK and table.rank_of(saver) != table.rank_of(parent)
     if not (is_own_rank or table.seat(saver) not in (None, table.seat(parent))):
         return False

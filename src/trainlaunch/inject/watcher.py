@@ -238,6 +238,8 @@ def on_uncaught() -> None:
 def at_exit() -> None:
     """Runs after all other exit handlers."""
     on_uncaught()
+    if sys.getprofile() is _await_program and not os.path.exists(sys.argv[0]):
+        _watch.finish(control.PythonFinished(2, [(f"Python cannot open {sys.argv[0]}", [])]))
     _watch.tell(control.PythonExiting())
 
 

@@ -43,7 +43,7 @@ class Handling(str, enum.Enum):
     PASSED_ON = "passed on"
     #: It never looks.
     IGNORED = "ignored"
-    #: A shell looks and goes on, as with ``|| true``.
+    #: It means to go on, as with ``|| true``.
     EXCUSED = "excused"
     #: A Python looks, and may do anything.
     EXAMINED = "examined"

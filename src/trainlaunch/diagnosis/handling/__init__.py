@@ -30,7 +30,8 @@ def handlings_of(
             found.append(shell.handling(below[-1], has_crashed=ended.has_crashed))
         elif parent.is_python:
             script = python_script(read(parent))
-            handling = script.handling(below, is_rank=ended.role is Role.RANK, trains=ended.trains)
+            is_rank = ended.role in (Role.RANK, Role.LAUNCHER)
+            handling = script.handling(below, is_rank=is_rank, trains=ended.trains)
             is_launcher = roles[depth] is Role.LAUNCHER
             passes_on = is_launcher and handling is Handling.EXAMINED
             found.append(Handling.PASSED_ON if passes_on else handling)

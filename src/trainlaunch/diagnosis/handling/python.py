@@ -103,9 +103,11 @@ class PythonScript:
                 "poll",
             }
             return Handling.IGNORED if is_rank and waits and is_blind else Handling.EXAMINED
-        # And so is a subprocess that loads no framework.
-        if not self._is_statement(call) or not (trains or function == "system"):
+        if not self._is_statement(call):
             return Handling.EXAMINED
+        # To leave out `check` is subprocess's way to say `|| true`, unless the child trains.
+        if not (trains or function == "system"):
+            return Handling.EXCUSED
         # We would not hear of the success of a later Python that loads no framework.
         later = [other for other in self._calls if other.lineno > call.lineno]
         has_more = any(".py" in str(_constants(other)) for other in later)

@@ -89,10 +89,8 @@ class ShellScript:
             return tested
         if "$(" in groups or any("$(" in word or "`" in word for word in commands[index].words[:1]):
             return Handling.UNKNOWN
-        if groups:
-            # A function or a subshell, whose caller may test it.
-            may_be_tested = any(c.operator == "||" or self._tests_a_function(c) for c in commands)
-            return Handling.UNKNOWN if may_be_tested else Handling.IGNORED
+        if groups or commands[index].name in self._functions:
+            return self._in_a_group()
         is_piped = commands[index].operator == "|" and not self._is_set("pipefail", index)
         is_chained = any(command.operator == "&&" for command in commands[index:last])
         if is_chained and not has_crashed and last + 1 < len(commands):
@@ -100,6 +98,16 @@ class ShellScript:
         ends_script = last + 1 == len(commands) or commands[last + 1].words == ["exit"]
         passes_on = ends_script or (self._is_set("errexit", index) and not is_chained)
         return Handling.PASSED_ON if passes_on and not is_piped else Handling.IGNORED
+
+    def _in_a_group(self) -> Handling:
+        """For a function's or a subshell's command, and one that a function is given to run."""
+        commands, end = self._commands, len(self._commands)
+        if any(c.operator == "||" or self._tests_a_function(c) for c in commands):
+            return Handling.UNKNOWN
+        is_piped = any(c.operator == "|" and self._is_grouped(c) for c in commands)
+        is_hidden = is_piped and not self._is_set("pipefail", end)
+        passes_on = self._is_set("errexit", end) and not is_hidden
+        return Handling.PASSED_ON if passes_on else Handling.IGNORED
 
     def _if_tested(self, first: int, index: int, last: int) -> Handling | None:
         """Where the script looks at the status, it passes that on if it may then exit."""
@@ -138,8 +146,12 @@ class ShellScript:
         return Handling.UNKNOWN if awaiting.words[1:] else Handling.IGNORED
 
     def _tests_a_function(self, command: _Command) -> bool:
-        is_ours = command.name in self._functions or bool(command.groups)
-        return is_ours and bool(_CONDITIONS.intersection(command.keywords)) and command.name != "["
+        is_condition = bool(_CONDITIONS.intersection(command.keywords)) and command.name != "["
+        reads_status = bool(command.groups) and "$?" in " ".join(command.words)
+        return reads_status or (is_condition and self._is_grouped(command))
+
+    def _is_grouped(self, command: _Command) -> bool:
+        return command.name in self._functions or bool(command.groups)
 
     def _is_set(self, option: str, index: int) -> bool:
         settings = [self._options, *(c.words for c in self._commands[:index] if c.name == "set")]
