@@ -64,7 +64,9 @@ PROGRAMS = {
     """,
     "another user": "import os; os.setgid(65534); os.setuid(65534); print(os.getuid()); exit(4)",
     "forks": """
-        import os, sys
+        import os, sys, warnings
+        # As the manual says, Python 3.12 and later warn of the active watcher's thread.
+        warnings.filterwarnings("ignore", "This process .* is multi-threaded")
         for status in (0, 5):
             if not os.fork():
                 print(len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd")))

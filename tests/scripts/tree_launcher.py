@@ -20,10 +20,12 @@ for rank in range(int(os.environ["RANKS"])):
     end = {"stdin": reader} if not is_culprit else {"pass_fds": [writer]}
     ranks.append(subprocess.Popen([sys.executable, "t.py"], env=variables, **end))
 os.close(writer)
+running = {rank.pid: rank for rank in ranks}
 for _ in ranks:
-    _, ending = os.wait()
+    ended, ending = os.wait()
+    running.pop(ended)
     status = -os.WTERMSIG(ending) if os.WIFSIGNALED(ending) else os.WEXITSTATUS(ending)
     if status:
-        for other in ranks:
+        for other in running.values():
             other.kill()
         sys.exit(status)
