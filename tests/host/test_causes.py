@@ -350,3 +350,15 @@ def test_an_mpi_rank_that_cannot_exit_is_heard_however_it_was_started(cluster, e
         {"run.sh": entry, "t.py": script, "main.py": wrapper}, {"sagemaker_mpi_enabled": True}
     )
     assert job.start().fails().startswith("algo-1 rank 1: KeyError: 'label'")
+
+
+def test_a_rank_that_an_unknown_library_holds_at_its_exit_ends_the_job(cluster):
+    script = """
+        import ctypes, os, time
+        ctypes.pythonapi.Py_AtExit(ctypes.CDLL(None).pause)
+        time.sleep(200 * (os.environ["RANK"] == "0"))
+        raise KeyError("label")
+    """
+    given = {"sagemaker_launcher_distribution": "direct", "sagemaker_launcher_stop_grace": 3600}
+    job = cluster({"run.sh": "python t.py", "t.py": script}, given).start()
+    assert job.fails().startswith("algo-1 rank 1: KeyError: 'label'")

@@ -95,7 +95,8 @@ PROGRAMS = {
     "gevent": """
         from gevent import monkey; monkey.patch_all()
         import sklearn, gevent, os, threading, time
-        threading.Thread(target=lambda: time.sleep(0.01) or print("thread")).start()
+        thread = threading.Thread(target=lambda: time.sleep(0.01) or print("thread"))
+        thread.start(); thread.join()
         print(gevent.spawn(abs, -1).get(), os.fork() and os.wait()[1])
     """,
     "eventlet": """

@@ -1,9 +1,12 @@
 """`choose_cause`, the signatures and the crash of a task's main work, as tables of facts."""
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from harness import ROOT
 from trainlaunch.diagnosis import wording
+from trainlaunch.diagnosis.cause import choose_cause
 from trainlaunch.diagnosis.main_work import looks_like_a_model, with_verdicts
 from trainlaunch.diagnosis.signatures import signs_of
 from trainlaunch.diagnosis.wording import explain
@@ -181,6 +184,30 @@ def test_the_cause(name):
 def test_kinds_and_doubts(fact, kind, doubt):
     failure = explain([fact])[0]
     assert (failure.kind, failure.doubt) == (kind, doubt)
+
+
+def test_a_rank_on_another_host_may_turn_out_to_have_gone_first():
+    kept = explain([task(137, remote=True), rank(0, None, time=99)])[1]
+    reason = explain([rank(1, None, host="b", time=98), *kept])[0].reason
+    assert reason == "b rank 1: t.py was killed by SIGKILL"
+
+
+ENDS = st.sampled_from(
+    [(None, ""), (-11, ""), (-9, ""), (1, ""), (1, "KeyError"), (1, ECHO), (1, RESET)]
+)
+RANKS = st.lists(
+    st.tuples(ENDS, st.sampled_from("ab"), st.sampled_from([50, 96, 99, 100])), max_size=4
+)
+
+
+@settings(max_examples=500)
+@given(
+    st.sampled_from([1, 137, 139]), st.sampled_from(["", ECHO]), st.booleans(), st.booleans(), RANKS
+)
+def test_the_facts_that_are_kept_lead_to_the_same_cause(status, text, remote, has_left, ranks):
+    facts = [rank(n, *end, host=host, time=time) for n, (end, host, time) in enumerate(ranks)]
+    cause = choose_cause([task(status, text, remote=remote), *facts, *[left(9)] * has_left])
+    assert choose_cause(cause.facts).fact == cause.fact
 
 
 def test_the_manual_lists_every_kind():

@@ -107,6 +107,17 @@ ROLES = {
               python train.py | daemon        => worker 0
             python train.py | RANK=1 joined   => rank 1
     """,
+    "a rank's wrapper below a launcher that no wrapper has started": """
+        python sweep.py                       => program
+          orted                               => launcher
+            sh rank.sh | RANK=1               => wrapper 1
+              python train.py                 => program 1
+    """,
+    "a rank with a child, whose launcher is not in the table": """
+        sshd                                  => wrapper
+        python train.py | RANK=1              => rank 1
+          cat | <pipe                         => helper 1
+    """,
     "a wrapper around each of mpirun's ranks": """
         mpirun                                => launcher
           sh rank.sh | RANK=0                 => wrapper 0

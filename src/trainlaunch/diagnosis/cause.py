@@ -32,8 +32,8 @@ class Cause(Record):
     doubt: Doubt
     #: The processes that have passed it on, from the launcher's child inwards.
     trail: tuple[Exit, ...] = ()
-    #: An echo of it, which was the first failure to be reported.
-    echo: Fact | None = None
+    #: The cause by a task's own account, if that has turned out to be an echo of this one.
+    displaced: Cause | None = None
     #: A crash in the same task that does not seem to have caused it.
     earlier: Exit | None = None
     #: A rank that had exited 0 before.
@@ -43,8 +43,13 @@ class Cause(Record):
     def facts(self) -> tuple[Fact, ...]:
         """These alone lead to the same choice."""
         trail = map(_naming_only, self.trail, (*self.trail[1:], self.fact))
-        mentioned = (*trail, self.fact, self.echo, self.earlier, self.left)
-        return tuple(fact for fact in mentioned if fact)
+        displaced = self.displaced.facts if self.displaced else ()
+        mentioned = (*trail, self.fact, *displaced, self.earlier, self.left)
+        return tuple(_as_observed(fact) for fact in mentioned if fact)
+
+    @property
+    def echo(self) -> Fact | None:
+        return self.displaced.fact if self.displaced else None
 
     @property
     def top(self) -> Fact:
@@ -64,8 +69,10 @@ def choose_cause(facts: Sequence[Fact]) -> Cause:
         if isinstance(fact, Failure) or fact.task
     ]
     cause = min(causes, key=lambda cause: cause.doubt)
-    if cause.doubt is Doubt.NONE or phase_of(cause.top) != "run":
+    if phase_of(cause.top) != "run":
         return cause
+    if cause.doubt is Doubt.NONE:
+        return cause.replace(doubt=Doubt.UNEXPLAINED) if _may_be_overtaken(cause) else cause
     return _with_early_exit(_among_ranks(cause, exits), exits)
 
 
@@ -109,9 +116,6 @@ def _follow(top: Exit, exits: Sequence[Exit]) -> Cause:
         remote = [] if inner.speaks_for_a_rank else remote
     fact = trail.pop()
     doubt = doubt_about(fact)
-    if task.has_remote_ranks and trail and not (fact.has_words or fact.crash_frames):
-        # A rank on another host may have gone first, and that news be on its way.
-        doubt = max(doubt, Doubt.UNEXPLAINED)
     if task.is_engine or (task.is_abandoned and Sign.MPI_ABORT not in fact.signs):
         doubt = Doubt.ENGINE if task.is_engine else Doubt.ABANDONED
     crashes = [one for one in exits if one.has_words and _is_below(one, top) and one not in trail]
@@ -231,7 +235,14 @@ def _with_status(ended: Exit, parents_status: int | None) -> Exit:
     if ended.status is not None:
         return ended
     number = signal.SIGKILL if ended.out_of_memory else crash_signal(parents_status)
-    return ended.replace(status=-number if number else parents_status)
+    return ended.replace(status=-number if number else parents_status, is_status_inferred=True)
+
+
+def _as_observed(fact: Fact) -> Fact:
+    """Takes an inferred status back, because news from another host may show whose it was."""
+    if isinstance(fact, Exit) and fact.is_status_inferred:
+        return fact.replace(status=None, is_status_inferred=False)
+    return fact
 
 
 def _first_rank(ranks: Sequence[Exit]) -> Exit | None:
@@ -239,6 +250,15 @@ def _first_rank(ranks: Sequence[Exit]) -> Exit | None:
     first = min((one.time for one in ranks if one.status is not None), default=float("inf"))
     early = [one for one in ranks if one.time <= first + AT_ONCE_SECONDS]
     return min(early, key=lambda one: (doubt_about(one), one.time), default=None)
+
+
+def _may_be_overtaken(cause: Cause) -> bool:
+    """A rank on another host may have gone first, and that news be on its way."""
+    fact, top = cause.fact, cause.top
+    if not (isinstance(fact, Exit) and isinstance(top, Exit) and top.task and cause.trail):
+        return False
+    is_fresh = top.time - fact.time < _DISORDER_SECONDS
+    return top.task.has_remote_ranks and is_fresh and not (fact.has_words or fact.crash_frames)
 
 
 def _among_ranks(cause: Cause, exits: Sequence[Exit]) -> Cause:
@@ -259,7 +279,7 @@ def _among_ranks(cause: Cause, exits: Sequence[Exit]) -> Cause:
         return doubt_about(one) < cause.doubt and (is_echo or not is_judged)
 
     rank = _first_rank(list(filter(may_be_cause, exits)))
-    return Cause(rank, doubt_about(rank), echo=cause.fact) if rank else cause
+    return Cause(rank, doubt_about(rank), displaced=cause) if rank else cause
 
 
 def _with_early_exit(cause: Cause, exits: Sequence[Exit]) -> Cause:
@@ -270,7 +290,7 @@ def _with_early_exit(cause: Cause, exits: Sequence[Exit]) -> Cause:
     if cause.doubt > Doubt.ECHO and isinstance(cause.top, Exit) and not _is_recent(left, cause.top):
         return cause
     if cause.doubt >= Doubt.ECHO or Sign.COLLECTIVE_TIMEOUT in cause.fact.signs:
-        return Cause(left, cause.doubt, echo=cause.fact)
+        return Cause(left, cause.doubt, displaced=cause)
     return cause.replace(left=left)
 
 

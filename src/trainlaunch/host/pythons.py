@@ -137,6 +137,8 @@ class Pythons:
             python.printed_at = self._reactor.now
         elif isinstance(message, control.PythonExiting):
             python.is_exiting = True
+            if python.has_failed and not python.is_root:
+                self._look_soon(python)
         else:
             raise TypeError(f"no rule for {message!r}")
 
@@ -267,8 +269,8 @@ class Pythons:
             self._succeeded(python, ended)
         elif python.is_root:
             self._entry_point_failed(python, report)
-        elif ended.role not in (Role.HELPER, Role.WORKER):
-            self._after(python, STUCK_SECONDS, self._look)
+        else:
+            self._look_soon(python)
 
     def _child_report(self, fields: Mapping[str, Any]) -> ChildReport:
         known = dict(fields)
@@ -346,7 +348,8 @@ class Pythons:
         """How long a Python that has failed may take to exit."""
         has_peers = has_peers or bool(python.process.collective)
         has_threads = python.finished and python.finished.has_threads
-        is_hopeless = python.waits_for_peers or (has_threads and has_peers)
+        # After the exit handlers, only a library can be holding it, and most likely for its peers.
+        is_hopeless = python.waits_for_peers or (has_peers and (has_threads or python.is_exiting))
         return STUCK_SECONDS + (0 if is_hopeless else self._attempt.host.settings.stop_grace)
 
     def _after(self, python: Python, seconds: float, then: Callable[[Python], None]) -> None:
@@ -369,6 +372,11 @@ class Pythons:
                     python.finished.has_threads,
                 )
             )
+
+    def _look_soon(self, python: Python) -> None:
+        is_work = python.ended and python.ended.role not in (Role.HELPER, Role.WORKER)
+        if is_work and not self._is_stopping():
+            self._after(python, STUCK_SECONDS, self._look)
 
     def _look(self, python: Python) -> None:
         self._reactor.ask(Survey(self.watched()), partial(self._judge, python))

@@ -117,8 +117,9 @@ class ProcessTable:
             return False
         if parent := self.get(process.parent):
             return process.numbers not in (parent.numbers, parent.numbers_now)
-        # An orphan may have inherited its number from anyone.
-        return not any(other.numbers == process.numbers for other in self if other is not process)
+        # An orphan may have inherited its number from anyone but its own descendants.
+        own = {one.pid for one in (process, *self.descendants(process))}
+        return not any(other.numbers == process.numbers for other in self if other.pid not in own)
 
     def _only_waits(self, process: Process) -> bool:
         children = self.children(process)
@@ -133,7 +134,10 @@ class ProcessTable:
         # What runs code from its command line is most often a probe.
         if not process.is_python or (process.program[0] == "code" and not process.trains):
             return False
-        if any(self.role(above) not in _PASSES_ON for above in self.ancestors(process)):
+        # Behind a rank's wrapper, it does not matter who has started that rank's launcher.
+        above, seat = self.ancestors(process), self.seat(process)
+        above = above[: above.index(seat) + 1] if seat and seat in above else above
+        if any(self.role(one) not in _PASSES_ON for one in above):
             return False
         parent = self.get(process.parent)
         if parent and self.role(parent) is Role.LAUNCHER and not self._is_numbered(process):

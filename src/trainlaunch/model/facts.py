@@ -243,6 +243,8 @@ class Exit(Record):
     #: Where it was when a signal ended it, and what a library had printed just before.
     crash_frames: Tuple[Frame, ...] = ()
     last_words: Tuple[str, ...] = ()
+    #: Its status is only what its parent's suggests.
+    is_status_inferred: bool = field(default=False, compare=False, repr=False)
     #: The children that its end is about.
     children: Tuple[ChildReport, ...] = ()
     #: It has imported a training framework.
