@@ -24,7 +24,9 @@ def both_ways(solo, command, files, given=None):
         return [re.sub(r"0x[0-9a-f]+", "0x", text) for text in texts]
 
     variables = job.variables({"PYTHONPATH": str(code), "PYTHONUNBUFFERED": "1"})
-    subprocess.run([code / "run.sh"], cwd=code, env=variables, timeout=PATIENCE, check=True)
+    # A test run that a shell has put in the background ignores these, and a job's script never does.
+    argv = ["env", "--default-signal=INT,QUIT", code / "run.sh"]
+    subprocess.run(argv, cwd=code, env=variables, timeout=PATIENCE, check=True)
     alone = recorded()
     (code / "run.sh.status").unlink()
     assert job.run().status == 0, job.err.text
