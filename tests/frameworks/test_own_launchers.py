@@ -79,7 +79,7 @@ def test_a_driver_that_ignores_torchruns_status_hides_no_crash(cluster):
 def test_a_stop_arrives_after_many_children_have_failed_in_a_large_code_folder(cluster):
     script = """
         import os, signal, subprocess, sys
-        signal.signal(15, lambda *_: print("saved") or sys.exit())
+        signal.signal(15, lambda *_: os.write(1, b"saved\\n") and sys.exit())
         for n in range(15_000): os.mkdir(f"{os.environ['RANK']}-{n}")
         for n in range(400): subprocess.run(["python", "-c", f"import absent_{n}"], stderr=subprocess.DEVNULL)
         print("underway")
