@@ -6,6 +6,7 @@ import os
 import signal
 from pathlib import Path
 
+from trainlaunch.inject import SHELLS
 from trainlaunch.model.environment import Environment
 from trainlaunch.runners import remote
 from trainlaunch.system.programs import find_program, probe
@@ -14,7 +15,6 @@ from trainlaunch.system.programs import find_program, probe
 _HOSTNAME_SCRIPT = "start_with_right_hostname.sh"
 _DEFAULTS_SCRIPT = "hf_optimizations.sh"
 _LIST_VARIABLES = 'env -0 && . "$0" >/dev/null && printf "\\0" && env -0'
-_SHELLS = ("ash", "bash", "dash", "ksh", "sh", "zsh")
 
 
 def entry_point_variables(env: Environment) -> dict[str, str]:
@@ -48,7 +48,7 @@ def swallowed_stop() -> str | None:
         return None
     shell = os.fsdecode(program).lstrip("-")
     caught = int(status.partition("SigCgt:")[2].partition("\n")[0] or "0", 16)
-    if shell not in _SHELLS or caught & 1 << (signal.SIGTERM - 1):
+    if shell not in SHELLS or caught & 1 << (signal.SIGTERM - 1):
         return None
     return (
         f"PID 1 is {shell}, which passes no signal on. A stop will not reach the script, and the "
