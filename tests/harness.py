@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from trainlaunch.local.namespaces import NamespaceHosts
+from trainlaunch.tools.local.namespaces import NamespaceHosts
 
 ROOT = Path(__file__).resolve().parent.parent
 EXAMPLES = ROOT / "examples"

@@ -4,7 +4,7 @@ import shlex
 
 from trainlaunch import EntryPoint, Facts, choose_runner
 from trainlaunch.inject import RANK_PROXY
-from trainlaunch.platforms.toolkit import SWITCHES
+from trainlaunch.platforms.sagemaker.toolkit import SWITCHES
 
 TOOLS = {
     name: name

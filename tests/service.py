@@ -13,7 +13,7 @@ from pathlib import Path
 from urllib.parse import urlparse
 
 from harness import CACHE, ROOT, ClusterJob, Output, base_variables
-from trainlaunch.local.namespaces import NamespaceHosts
+from trainlaunch.tools.local.namespaces import NamespaceHosts
 
 #: An environment with AWS's toolkit and container packages, and no trainlaunch.
 STOCK = CACHE / "tox" / "stock"

@@ -3,7 +3,7 @@
 New code should import ``trainlaunch``. docs/migration.rst lists every difference.
 """
 
-from trainlaunch.runners import probes as _host
+from trainlaunch.platforms.sagemaker import hardware as _host
 
 SM_EFA_NCCL_INSTANCES = list(_host.EFA_INSTANCES)
 SM_EFA_RDMA_INSTANCES = list(_host.RDMA_INSTANCES)

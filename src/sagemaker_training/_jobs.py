@@ -12,13 +12,12 @@ from typing import Any, Callable, Mapping, Sequence
 from sagemaker_training import environment, errors
 from trainlaunch.job.job import Job
 from trainlaunch.job.preparation import Parts
-from trainlaunch.model.entry_point import EntryPoint
 from trainlaunch.model.environment import Environment
 from trainlaunch.model.errors import LaunchError
 from trainlaunch.model.events import Event, ProcessStarted, TasksStarted
 from trainlaunch.model.outcome import Failure, Outcome
-from trainlaunch.model.plan import Command
-from trainlaunch.platforms.toolkit import Toolkit
+from trainlaunch.model.plan import Command, EntryPoint
+from trainlaunch.platforms.sagemaker import toolkit as _toolkit
 from trainlaunch.runners.base import ProcessRunner, Runner
 
 
@@ -26,9 +25,9 @@ def load(
     variables: Mapping[str, str] | None = None,
     hyperparameters: Mapping[str, Any] | None = None,
     resources: Mapping[str, Any] | None = None,
-) -> Environment:
+) -> _toolkit.SageMakerEnvironment:
     """The job as the files give it, with the caller's changes."""
-    return Toolkit().load(
+    return _toolkit.load(
         {**os.environ, environment.BASE_PATH_ENV: environment.base_dir, **(variables or {})},
         resource_config={**environment.read_resource_config(), **(resources or {})},
         hyperparameters=environment._encode(
@@ -154,7 +153,7 @@ class JobProcess:
 def command_job(command: Command, variables: Mapping[str, str] | None = None) -> JobProcess:
     """Any one command, with or without a job in ``/opt/ml``."""
     host = os.environ.get("CURRENT_HOST") or "localhost"
-    env = Toolkit().load(
+    env = _toolkit.load(
         dict(os.environ if variables is None else variables),
         resource_config={"current_host": host, "hosts": [host]},
         input_data_config={},

@@ -9,15 +9,15 @@ import time
 from typing import TYPE_CHECKING, Any, Mapping
 
 from sagemaker_training import mapping
-from trainlaunch.model import arguments as _arguments
 from trainlaunch.model import hyperparameters as _hyperparameters
 from trainlaunch.model.settings import Settings as _Settings
-from trainlaunch.platforms import config_files as _files
-from trainlaunch.platforms import toolkit_variables as _exports
-from trainlaunch.platforms.settings import load_settings as _load_settings
-from trainlaunch.platforms.toolkit import SWITCHES as _SWITCHES
-from trainlaunch.platforms.toolkit import Toolkit as _Toolkit
-from trainlaunch.system import devices as _devices
+from trainlaunch.platforms.sagemaker import config_files as _files
+from trainlaunch.platforms.sagemaker import hardware as _hardware
+from trainlaunch.platforms.sagemaker import toolkit as _toolkit
+from trainlaunch.platforms.sagemaker import variables as _exports
+from trainlaunch.platforms.sagemaker.toolkit import SWITCHES as _SWITCHES
+from trainlaunch.platforms.sagemaker.toolkit import load_settings as _load_settings
+from trainlaunch.system import gpus as _gpus
 from trainlaunch.system import programs as _programs
 
 BASE_PATH_ENV = "SAGEMAKER_BASE_DIR"
@@ -110,11 +110,11 @@ def num_cpus() -> int:
 
 
 def num_gpus() -> int:
-    return _devices.count_gpus(os.environ, _Settings.probe_timeout)
+    return _gpus.count_gpus(os.environ, _Settings.probe_timeout)
 
 
 def num_neurons(instance_type: str) -> int:
-    return _devices.count_neurons(instance_type, os.environ, _Settings.probe_timeout)
+    return _hardware.count_neurons(instance_type, os.environ, _Settings.probe_timeout)
 
 
 def validate_smddprun() -> bool:
@@ -129,8 +129,8 @@ def write_env_vars(env_vars: Mapping[str, str] | None = None) -> None:
     """Leaves out what would keep this process from starting others. The script gets it all."""
     room = os.sysconf("SC_ARG_MAX") // 4
     for name, value in sorted((env_vars or {}).items(), key=lambda pair: len(pair[1])):
-        room -= _arguments.size_of(name + value)
-        if room > 0 and "=" not in name and not _arguments.unpassable(f"{name}={value}"):
+        room -= _hyperparameters.size_of(name + value)
+        if room > 0 and "=" not in name and not _hyperparameters.unpassable(f"{name}={value}"):
             os.environ[name] = value
 
 
@@ -144,7 +144,7 @@ class Environment(mapping.MappingMixin):
         hyperparameters: Mapping[str, Any] | None = None,
     ) -> None:
         given = hyperparameters or read_hyperparameters()
-        self._core = _Toolkit().load(
+        self._core = _toolkit.load(
             {**os.environ, BASE_PATH_ENV: base_dir},
             resource_config=resource_config or None,
             input_data_config=input_data_config or None,
@@ -162,7 +162,7 @@ class Environment(mapping.MappingMixin):
         for distribution, switch in _SWITCHES.items():
             if bool(parameters.get(switch)) != (distribution in wanted):
                 parameters[switch] = distribution in wanted
-        os.environ.update(self._core.platform.job_variables(self._core))
+        os.environ.update(_toolkit.job_variables(self._core))
 
     if TYPE_CHECKING:
 
@@ -203,7 +203,7 @@ class Environment(mapping.MappingMixin):
 def _add_properties() -> None:
     """The names come from describing an empty job, so that the core alone lists them."""
     resources = {"current_host": "host", "hosts": ["host"]}
-    empty = _Toolkit().load(
+    empty = _toolkit.load(
         {"PATH": os.devnull}, resource_config=resources, input_data_config={}, hyperparameters={}
     )
 

@@ -9,8 +9,9 @@ import tempfile
 from typing import Any, Iterator
 
 from sagemaker_training import environment, errors, params, process
+from trainlaunch.diagnosis.report import read_own_reason as _read_own_reason
 from trainlaunch.model.errors import LaunchError as _LaunchError
-from trainlaunch.platforms.result_files import ResultFiles as _ResultFiles
+from trainlaunch.platforms.sagemaker.results import ResultFiles as _ResultFiles
 from trainlaunch.staging import fetch as _fetch
 
 
@@ -20,7 +21,7 @@ def write_success_file() -> None:
 
 def write_failure_file(failure_msg: str) -> None:
     """A reason that is there already is kept."""
-    if not _ResultFiles(environment.output_dir).own_reason():
+    if not _read_own_reason(os.path.join(environment.output_dir, "failure")):
         os.makedirs(environment.output_dir, exist_ok=True)
         write_file(os.path.join(environment.output_dir, "failure"), failure_msg)
 

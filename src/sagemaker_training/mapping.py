@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Iterable, Iterator, Mapping, NamedTuple
 
-from trainlaunch.model import arguments as _arguments
 from trainlaunch.model import hyperparameters as _hyperparameters
+from trainlaunch.platforms.sagemaker import arguments as _arguments
 
 
 class SplitResultSpec(NamedTuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Mapping, Sequence
 
 from sagemaker_training import _jobs, params, process
-from trainlaunch.runners.mpi.runner import MPIRunner as _MPIRunner
+from trainlaunch.runners.mpi import MPIRunner as _MPIRunner
 
 
 class MasterRunner(process.ProcessRunner):

@@ -1,6 +1,6 @@
 """The names of the hyperparameters and variables that SageMaker's SDKs send."""
 
-from trainlaunch.platforms import toolkit as _toolkit
+from trainlaunch.platforms.sagemaker import toolkit as _toolkit
 
 SAGEMAKER_PREFIX = _toolkit.PREFIX
 SAGEMAKER_HYPERPARAMETERS = _toolkit.RESERVED

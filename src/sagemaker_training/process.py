@@ -8,17 +8,17 @@ import sys
 from typing import Any, Iterator, Mapping, Sequence
 
 from sagemaker_training import _jobs, environment, errors, params
-from trainlaunch.model import arguments as _arguments
-from trainlaunch.model import entry_point as _entry
+from trainlaunch.model import plan as _entry
 from trainlaunch.model.environment import Environment as _Environment
 from trainlaunch.model.errors import LaunchError as _LaunchError
 from trainlaunch.model.hyperparameters import to_variable as _to_variable
 from trainlaunch.model.outcome import Failure as _Failure
 from trainlaunch.model.plan import Command as _Command
-from trainlaunch.platforms import toolkit_variables as _exports
-from trainlaunch.platforms.toolkit import SWITCHES as _SWITCHES
+from trainlaunch.platforms.registry import choose_runner as _choose_runner
+from trainlaunch.platforms.sagemaker import arguments as _arguments
+from trainlaunch.platforms.sagemaker import variables as _exports
+from trainlaunch.platforms.sagemaker.toolkit import SWITCHES as _SWITCHES
 from trainlaunch.runners import base as _base
-from trainlaunch.runners.registry import choose_runner as _choose_runner
 from trainlaunch.staging import entry_points as _entry_points
 
 DEFAULT_ERROR_CLASS = errors.ExecuteUserScriptError

@@ -7,10 +7,10 @@ from typing import Any, Mapping, Sequence
 from sagemaker_training import _jobs, errors, process
 from trainlaunch.model.environment import Environment as _Environment
 from trainlaunch.model.outcome import Failure as _Failure
-from trainlaunch.runners import torch as _torch
+from trainlaunch.platforms.sagemaker import distributions as _distributions
 
 
-class _XLARunnerWithGpus(_torch.XLARunner):
+class _XLARunnerWithGpus(_distributions.XLARunner):
     def __init__(self, gpus: int) -> None:
         self._gpus = gpus
 
@@ -19,8 +19,8 @@ class _XLARunnerWithGpus(_torch.XLARunner):
 
 
 class PyTorchXLARunner(process.ProcessRunner):
-    MESH_SERVICE_PORT = _torch.XLA_MESH_PORT
-    WORKER_PORT = _torch.XLA_WORKER_PORT
+    MESH_SERVICE_PORT = _distributions.XLA_MESH_PORT
+    WORKER_PORT = _distributions.XLA_WORKER_PORT
 
     def __init__(
         self,
@@ -44,7 +44,7 @@ class PyTorchXLARunner(process.ProcessRunner):
         error.failure = failure
         return error
 
-    def _core_runner(self) -> _torch.XLARunner:
+    def _core_runner(self) -> _distributions.XLARunner:
         return _XLARunnerWithGpus(self._num_gpus)
 
     def _resources(self) -> dict[str, Any]:

@@ -15,8 +15,8 @@ from sagemaker_training import (
     smdataparallel,
     torch_distributed,
 )
-from trainlaunch.platforms.toolkit_variables import look_up as _look_up
-from trainlaunch.runners import probes as _host
+from trainlaunch.platforms.sagemaker.toolkit import look_up as _look_up
+from trainlaunch.runners import ranks as _host
 
 
 class RunnerType(enum.Enum):
@@ -55,8 +55,11 @@ def get(
             _host.processes_per_host(env),
         )
     hosts, host = list(env.distribution_hosts or env.hosts), env.current_host
-    interface = _look_up(env, params.SAGEMAKER_NETWORK_INTERFACE_NAME, env.network_interface)
-    instance_type = _host.instance_type(env)
+    interface = (
+        _look_up(params.SAGEMAKER_NETWORK_INTERFACE_NAME, env.all_hyperparameters, env.variables)
+        or env.network_interface
+    )
+    instance_type = env.instance_type_for_tuning
     chosen: process.ProcessRunner
     if identifier is RunnerType.Process or host not in hosts:
         chosen = process.ProcessRunner(*entry)

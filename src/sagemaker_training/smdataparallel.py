@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Mapping, Sequence
 
 from sagemaker_training import mpi, params
-from trainlaunch.runners.mpi.runner import DataParallelRunner as _DataParallelRunner
+from trainlaunch.platforms.sagemaker.distributions import DataParallelRunner as _DataParallelRunner
 
 
 class SMDataParallelRunner(mpi.MasterRunner):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Mapping, Sequence
 
 from sagemaker_training import _jobs, process
-from trainlaunch.runners import probes as _host
+from trainlaunch.runners import ranks as _host
 from trainlaunch.runners import torch as _torch
 
 TORCH_DISTRIBUTED_MODULE = "torchrun"

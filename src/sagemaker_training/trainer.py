@@ -17,7 +17,7 @@ DEFAULT_FAILURE_CODE = 1
 
 def train() -> None:
     with contextlib.ExitStack() as restore:
-        handlers = {number: signal.getsignal(number) for number in _stops.SIGNALS}
+        handlers = {number: signal.getsignal(number) for number in _stops.USUAL_STOPS}
         # A caller that handles SIGTERM itself keeps doing so.
         unclaimed = handlers[signal.SIGTERM] == signal.SIG_DFL
         if unclaimed and threading.current_thread() is threading.main_thread():

@@ -12,22 +12,22 @@ __version__ = "0.2.0"
 _MODULES = {
     "Channel": "model.environment",
     "Command": "model.plan",
-    "EntryPoint": "model.entry_point",
-    "Environment": "model.environment",
+    "EntryPoint": "model.plan",
+    "Environment": "platforms.registry",
     "Event": "model.events",
     "Facts": "runners.base",
     "Failure": "model.outcome",
     "InstanceGroup": "model.environment",
     "Job": "job.job",
     "LaunchError": "model.errors",
-    "MPIRunner": "runners.mpi.runner",
+    "MPIRunner": "runners.mpi",
     "Outcome": "model.outcome",
-    "ParameterServerRunner": "runners.dmlc",
+    "ParameterServerRunner": "runners.parameter_servers",
     "Plan": "model.plan",
     "ProcessRunner": "runners.base",
     "Runner": "runners.base",
     "TorchRunner": "runners.torch",
-    "choose_runner": "runners.registry",
+    "choose_runner": "platforms.registry",
     "main": "cli",
 }
 
@@ -56,16 +56,15 @@ __all__ = [
 if TYPE_CHECKING:
     from trainlaunch.cli import main
     from trainlaunch.job.job import Job
-    from trainlaunch.model.entry_point import EntryPoint
     from trainlaunch.model.environment import Channel, Environment, InstanceGroup
     from trainlaunch.model.errors import LaunchError
     from trainlaunch.model.events import Event
     from trainlaunch.model.outcome import Failure, Outcome
-    from trainlaunch.model.plan import Command, Plan
+    from trainlaunch.model.plan import Command, EntryPoint, Plan
+    from trainlaunch.platforms.registry import choose_runner
     from trainlaunch.runners.base import Facts, ProcessRunner, Runner
-    from trainlaunch.runners.dmlc import ParameterServerRunner
-    from trainlaunch.runners.mpi.runner import MPIRunner
-    from trainlaunch.runners.registry import choose_runner
+    from trainlaunch.runners.mpi import MPIRunner
+    from trainlaunch.runners.parameter_servers import ParameterServerRunner
     from trainlaunch.runners.torch import TorchRunner
 else:
 

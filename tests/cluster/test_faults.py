@@ -10,7 +10,7 @@ import pytest
 
 from harness import SCRIPTS, Output, write_files
 from training import COLLECTIVE, assert_all_saved
-from trainlaunch.local.interpreters import layered_python
+from trainlaunch.tools.local.interpreters import layered_python
 
 MPI = {
     "sagemaker_mpi_enabled": True,

@@ -156,7 +156,7 @@ def test_nothing_is_left_even_after_sigkill(tmp_path, user, distribution):
     run.wait_for("underway", 1 + (distribution == "mpi"))
     family = psutil.Process(run.process.pid).children(recursive=True)
     assert "sleep" in [process.name() for process in family]
-    private = {p.cmdline()[-1] for p in family if "trainlaunch.local.keeper" in p.cmdline()}
+    private = {p.cmdline()[-1] for p in family if "trainlaunch.tools.local.keeper" in p.cmdline()}
     run.process.kill()
     run.wait()
     _, alive = psutil.wait_procs(family, PATIENCE)

@@ -15,7 +15,7 @@ import descriptions
 from harness import PATIENCE, SCRIPTS, TRAIN, base_variables, write_files
 from local_run import LocalRun
 from reports import train_report
-from trainlaunch.local.interpreters import layered_python
+from trainlaunch.tools.local.interpreters import layered_python
 
 HEAD = """
 import json, os, pathlib, sys, time

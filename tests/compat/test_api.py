@@ -8,7 +8,7 @@ import textwrap
 import pytest
 
 from harness import write_files
-from trainlaunch.local.interpreters import layered_python
+from trainlaunch.tools.local.interpreters import layered_python
 
 PRELUDE = """
 import json, os, signal, subprocess, sys, threading, time

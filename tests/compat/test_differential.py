@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from harness import SCRIPTS, SoloJob, base_variables, write_files
 from trainlaunch import Environment
-from trainlaunch.platforms.toolkit import SWITCHES, Toolkit
+from trainlaunch.platforms.sagemaker.toolkit import SWITCHES, Toolkit
 
 text = st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0"), max_size=12)
 values = st.recursive(

@@ -10,7 +10,7 @@ import tempfile
 from trainlaunch import Failure
 from trainlaunch.cluster import wire
 from trainlaunch.cluster.link import Tie
-from trainlaunch.model import serial
+from trainlaunch.model.record import to_json
 from trainlaunch.model.settings import Settings
 
 LEADER, FOLLOWER = ("10.77.0.2", 7700), ("10.77.0.3", 7722)
@@ -34,7 +34,7 @@ def pose_as(host):
         "nonce": "x",
         "signed": False,
     }
-    failure = serial.to_json(Failure(host, ""))
+    failure = to_json(Failure(host, ""))
     with socket.create_connection(LEADER, 30) as connection, connection.makefile("rb") as lines:
         for frame in (hello, {"type": "proof"}):
             connection.sendall(json.dumps({"v": wire.VERSION, **frame}).encode() + b"\n")

@@ -11,8 +11,8 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from trainlaunch import LaunchError
-from trainlaunch.model.arguments import to_arguments
-from trainlaunch.platforms.toolkit import Toolkit
+from trainlaunch.platforms.sagemaker.arguments import to_arguments
+from trainlaunch.platforms.sagemaker.toolkit import Toolkit
 
 STYLE, ARGS = "sagemaker_launcher_arg_style", "sagemaker_launcher_args"
 HYPHENS, DROP = "sagemaker_launcher_arg_hyphens", "sagemaker_launcher_drop_args"

@@ -7,9 +7,8 @@ import pytest
 
 from harness import ROOT
 from trainlaunch import Runner
-from trainlaunch.platforms.toolkit import SWITCHES
-from trainlaunch.runners.base import WrappingRunner
-from trainlaunch.runners.registry import DISTRIBUTIONS
+from trainlaunch.platforms.sagemaker.toolkit import SWITCHES
+from trainlaunch.runners.base import DISTRIBUTIONS, WrappingRunner
 
 PACKAGE = ROOT / "src/trainlaunch"
 SOURCES = {str(path.relative_to(PACKAGE)): path.read_text() for path in PACKAGE.rglob("*.py")}

@@ -8,8 +8,8 @@ import pytest
 
 from harness import SoloJob, write_files
 from trainlaunch import Environment, LaunchError
-from trainlaunch.platforms import toolkit_variables
-from trainlaunch.platforms.toolkit import Toolkit
+from trainlaunch.platforms.sagemaker import variables
+from trainlaunch.platforms.sagemaker.toolkit import Toolkit
 
 
 @pytest.mark.parametrize(
@@ -79,8 +79,8 @@ def test_aliases_yield_to_real_names_and_to_the_user(load):
 
 
 def test_pythonpath_gains_only_the_code(load):
-    assert toolkit_variables.python_path(load()) == {"PYTHONPATH": "/opt/ml/code"}
-    assert toolkit_variables.python_path(load({}, {"PYTHONPATH": "/mine"})) == {
+    assert variables.python_path(load()) == {"PYTHONPATH": "/opt/ml/code"}
+    assert variables.python_path(load({}, {"PYTHONPATH": "/mine"})) == {
         "PYTHONPATH": "/opt/ml/code:/mine"
     }
 

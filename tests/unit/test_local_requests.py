@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 import descriptions
 from trainlaunch import LaunchError
 from trainlaunch.cli import local_options
-from trainlaunch.local import gpus, metrics
-from trainlaunch.local.job import Group, Input, Job, scaled
-from trainlaunch.local.replay import load_job
-from trainlaunch.local.request import read_request
-from trainlaunch.platforms.config_files import check_resources
+from trainlaunch.platforms.sagemaker.config_files import check_resources
+from trainlaunch.tools.local import gpus, metrics
+from trainlaunch.tools.local.job import Group, Input, Job, scaled
+from trainlaunch.tools.local.replay import load_job
+from trainlaunch.tools.local.request import read_request
 
 SHARDED = {"S3DataDistributionType": "ShardedByS3Key", "InstanceGroupNames": ["gpu"]}
 FULL = descriptions.job(

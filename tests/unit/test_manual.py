@@ -9,7 +9,7 @@ import trainlaunch
 from harness import ROOT
 from manual import PAGES, REHEARSED, commands
 from trainlaunch.model.settings import Settings
-from trainlaunch.platforms.toolkit import SWITCHES
+from trainlaunch.platforms.sagemaker.toolkit import SWITCHES
 
 
 @pytest.mark.parametrize("page", sorted(PAGES))

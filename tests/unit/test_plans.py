@@ -9,7 +9,7 @@ import pytest
 from harness import write_files
 from planning import OPTIONS, PER_HOST, engine, on, plan
 from trainlaunch import LaunchError, choose_runner, tf_config
-from trainlaunch.runners.tensorflow import TensorFlowDefaults
+from trainlaunch.platforms.sagemaker.distributions import TensorFlowDefaults
 
 
 def test_mpi(load):

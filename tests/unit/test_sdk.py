@@ -17,8 +17,8 @@ import trainlaunch
 from harness import write_files
 from trainlaunch import Environment, LaunchError
 from trainlaunch.model.settings import Settings
-from trainlaunch.platforms import driver_files
-from trainlaunch.platforms.settings import load_settings
+from trainlaunch.platforms.sagemaker import driver_files
+from trainlaunch.platforms.sagemaker.toolkit import load_settings
 from trainlaunch.sdk import attach, bundle, variables
 
 # As on Windows, which lacks all that macOS does. An import of any SDK would fail too.

@@ -1,6 +1,6 @@
 """The ``train`` command."""
 
-from trainlaunch.cli.train import train as _train
+from trainlaunch.cli import train as _train
 
 
 def main() -> None:

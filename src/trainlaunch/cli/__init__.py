@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from typing import TYPE_CHECKING, NoReturn
 
@@ -22,6 +23,29 @@ def main(runner: Runner | None = None) -> NoReturn:
         from trainlaunch.cli.commands import dispatch
 
         sys.exit(dispatch(arguments, runner))
-    from trainlaunch.cli.train import train
-
     train(runner)
+
+
+def train(runner: Runner | None = None) -> NoReturn:
+    """Runs the job. It forks before it imports, which keeps init small and quick."""
+    from trainlaunch.system import init
+
+    status = 1
+    try:
+        init.fork_launcher(_report_killed_launcher)
+        from trainlaunch.job.container import run_and_report
+
+        status = run_and_report(runner, init=os.getppid())
+    except BaseException:
+        import traceback
+
+        traceback.print_exc()
+    finally:
+        # Nothing is buffered, and the interpreter's own shutdown would wait for threads.
+        os._exit(status)
+
+
+def _report_killed_launcher(number: int) -> int:
+    from trainlaunch.job.container import report_killed_launcher
+
+    return report_killed_launcher(number)

@@ -27,7 +27,7 @@ def dispatch(arguments: list[str], runner: Runner | None) -> int:
     log_to_stderr("train" if options.command in ("local", "report") else "trainlaunch")
     try:
         if options.command == "local":
-            from trainlaunch.local.run import run_locally
+            from trainlaunch.tools.local.run import run_locally
 
             return run_locally(options, arguments[split + 1 :], own_runner=runner is not None)
         if options.command == "report":

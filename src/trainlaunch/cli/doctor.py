@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 import sys
 from typing import Sequence
 
 from trainlaunch import __version__
-from trainlaunch.model.environment import Environment
 from trainlaunch.model.errors import LaunchError, suggest
-from trainlaunch.runners.registry import DISTRIBUTIONS
-from trainlaunch.system import installation
+from trainlaunch.platforms.sagemaker import takeover, toolkit
+from trainlaunch.platforms.sagemaker.toolkit import DISTRIBUTIONS
+from trainlaunch.runners.base import runner_for
 
 
 def doctor(required: Sequence[str]) -> int:
@@ -18,21 +19,21 @@ def doctor(required: Sequence[str]) -> int:
     for name in required:
         if name not in DISTRIBUTIONS:
             raise LaunchError(f"{name} is no distribution. {suggest(name, DISTRIBUTIONS)}")
-    if problem := installation.problem():
+    if problem := takeover.installation_problem():
         raise LaunchError(problem)
     print(f"trainlaunch {__version__} on Python {sys.version.split()[0]} ({sys.executable})")
     command = shutil.which("train")
     if not command:
         print("No `train` is on PATH\n")
     else:
-        owner = installation.owner_of(command) or "another program"
+        owner = takeover.owner_of(command) or "another program"
         print(f"The `train` on PATH is {command}, from {owner}\n", flush=True)
-        if problem := installation.replaced(command):
+        if problem := takeover.replaced(command):
             raise LaunchError(problem)
-    env = Environment.load(
-        resource_config={"hosts": ["algo-1"]}, input_data_config={}, hyperparameters={}
+    env = toolkit.load(
+        os.environ, resource_config={"hosts": ["algo-1"]}, input_data_config={}, hyperparameters={}
     )
-    findings = {name: runner().check(env) for name, runner in DISTRIBUTIONS.items()}
+    findings = {name: runner_for(name, DISTRIBUTIONS).check(env) for name in DISTRIBUTIONS}
     for name, finding in findings.items():
         remedy = "no   add " + " and ".join(f"`{line}`" for line in finding.missing)
         print(f"{name:31}{remedy if finding.missing else 'yes  ' + finding.remarks}".rstrip())

@@ -13,14 +13,16 @@ from trainlaunch.job.preparation import Parts, preview
 from trainlaunch.model.environment import Environment
 from trainlaunch.model.hyperparameters import decode, to_variable
 from trainlaunch.model.plan import Command
+from trainlaunch.platforms.registry import load_environment
 from trainlaunch.runners.base import Runner
 from trainlaunch.sync.helper import UPLOADER
 
 _LONGEST_SHOWN = 100
+_SCRIPT_ROLES = ("task", "each rank", "each login")
 
 
 def dry_run(runner: Runner | None, *, as_json: bool) -> int:
-    description = describe(Environment.load(), runner)
+    description = describe(load_environment(), runner)
     print(json.dumps(description, indent=2) if as_json else as_text(description))
     return 0
 
@@ -32,7 +34,7 @@ def describe(env: Environment, runner: Runner | None) -> dict[str, Any]:
     role = "alone" if len(tied) == 1 else "leader" if env.current_host == tied[0] else "follower"
     link = {"link": job.link_port} if role == "leader" else {}
     commands = [*(("step", step) for step in steps), *plan.commands()]
-    if env.option("intermediate_destination").text().startswith("s3://"):
+    if env.intermediate_destination.startswith("s3://"):
         commands.insert(0, ("helper", Command("uploading intermediate output", UPLOADER)))
     return {
         "host": env.current_host,
@@ -49,7 +51,11 @@ def as_text(description: dict[str, Any]) -> str:
     lines = [f"{description['host']}: {description['role']}{tied}", f"Ports: {ports or 'none'}"]
     commands = description["commands"]
     # Commands repeat most of their variables, so each shows only what sets it apart.
-    full = [command["variables"] for command in commands if "SM_HOSTS" in command["variables"]]
+    full = [
+        command["variables"]
+        for command in commands
+        if command["role"] in _SCRIPT_ROLES and command["variables"]
+    ]
     shared = {n: v for n, v in (full or [{}])[0].items() if all(f.get(n) == v for f in full)}
     for command in commands:
         lines += ["", f"{command['role']}: {command['name']}", f"  $ {shlex.join(command['argv'])}"]

@@ -1,4 +1,4 @@
-"""The options of ``train local``. A bundle has no ``local/``, so this imports nothing from it."""
+"""The options of ``train local``. A bundle has no ``tools/``, so this imports nothing from it."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import argparse
 import re
 from typing import Any
 
-from trainlaunch.platforms.local import MOST_HOSTS
-from trainlaunch.runners.registry import DISTRIBUTIONS
+from trainlaunch.platforms.base import MOST_LOCAL_HOSTS
+from trainlaunch.platforms.sagemaker.toolkit import DISTRIBUTIONS
 
 _EXAMPLES = """\
 The script's arguments follow a lone --. Pairs become hyperparameters.
@@ -83,8 +83,10 @@ def add_command(commands: Any) -> None:
 
 
 def _count(text: str) -> int:
-    if not text.isdecimal() or not 1 <= int(text) <= MOST_HOSTS:
-        raise argparse.ArgumentTypeError(f"{text} is not a whole number from 1 to {MOST_HOSTS}")
+    if not text.isdecimal() or not 1 <= int(text) <= MOST_LOCAL_HOSTS:
+        raise argparse.ArgumentTypeError(
+            f"{text} is not a whole number from 1 to {MOST_LOCAL_HOSTS}"
+        )
     return int(text)
 
 

@@ -1,4 +1,4 @@
-"""``train report``. A bundle has no ``reporting/``, so that is imported only when this runs."""
+"""``train report``. A bundle has no ``tools/``, so that is imported only when this runs."""
 
 from __future__ import annotations
 
@@ -37,9 +37,9 @@ def add_command(commands: Any) -> None:
 
 def run(options: argparse.Namespace) -> int:
     """Succeeds if there is something to show, however the job ended."""
-    from trainlaunch.reporting import page
-    from trainlaunch.reporting.loading import load
-    from trainlaunch.reporting.summary import summary_lines
+    from trainlaunch.tools.report import page
+    from trainlaunch.tools.report.loading import load
+    from trainlaunch.tools.report.summary import summary_lines
 
     if options.html:
         page.check(options.html)

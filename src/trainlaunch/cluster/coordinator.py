@@ -5,19 +5,21 @@ Pure: time comes in as an argument, and what every host must hear goes out as a 
 
 from __future__ import annotations
 
+import collections
 import math
 import signal
 from dataclasses import dataclass, field
-from typing import Sequence
+from typing import Mapping, Sequence
 
 from trainlaunch.cluster import messages as m
-from trainlaunch.cluster.slots import odd_host
 from trainlaunch.cluster.watchdog import Survivors, Watchdog
 from trainlaunch.diagnosis.cause import LAUNCHER_SECONDS, doubt_about
 from trainlaunch.diagnosis.main_work import with_verdicts
+from trainlaunch.diagnosis.places import Place
 from trainlaunch.diagnosis.wording import explain, who_had_left
 from trainlaunch.model.facts import ChildReport, Exit, Fact, Role, Task
 from trainlaunch.model.outcome import Doubt, Failure, Kind, Sign
+from trainlaunch.model.platform import Conventions
 from trainlaunch.model.settings import Settings
 
 # How long a report that looks like an echo waits for its cause to come in.
@@ -42,7 +44,7 @@ def no_model(where: str) -> str:
 
 
 @dataclass
-class _Attempt:
+class _AttemptState:
     """What the coordinator knows of one run of the plan."""
 
     #: The hosts that are not done.
@@ -81,7 +83,15 @@ class Coordinator:
     Loosely tied hosts come and go: each counts from ``admit`` until it succeeds or is lost.
     """
 
-    def __init__(self, hosts: Sequence[str], settings: Settings, *, is_loose: bool = False) -> None:
+    def __init__(
+        self,
+        hosts: Sequence[str],
+        settings: Settings,
+        conventions: Conventions | None = None,
+        *,
+        is_loose: bool = False,
+    ) -> None:
+        self._conventions = conventions or Conventions()
         self.verdict: m.Verdict | None = None
         #: Nothing is decided before this time, because more hosts may yet be admitted.
         self.open_until = -math.inf
@@ -193,9 +203,9 @@ class Coordinator:
         is_short = self._lost or (self._is_incomplete and needs_all)
         return not (is_spent or is_short or self._stop or attempt.has_failed_to_start)
 
-    def _new_attempt(self) -> _Attempt:
+    def _new_attempt(self) -> _AttemptState:
         hosts = self._hosts
-        return _Attempt(set(hosts), Watchdog(hosts, self._settings), Survivors(hosts))
+        return _AttemptState(set(hosts), Watchdog(hosts, self._settings), Survivors(hosts))
 
     def _dismiss(self, host: str) -> None:
         self._is_incomplete = True
@@ -261,7 +271,7 @@ class Coordinator:
             self._news.append(m.LeaderReady())
         if len(attempt.ready) < len(self._hosts) or self.started or attempt.cause or self._stop:
             return
-        if odd := odd_host({host: self.ready[host] for host in self._hosts}):
+        if odd := _odd_host({host: self.ready[host] for host in self._hosts}):
             self._record([odd], now)
         else:
             attempt.started_at = now
@@ -317,14 +327,23 @@ class Coordinator:
         """Weighs new facts against those so far. Returns the likeliest cause."""
         attempt = self._attempt
         if any(Sign.HARDWARE in fact.signs for fact in facts):
-            attempt.hardware_fault = explain(facts)[0]
+            attempt.hardware_fault = self._explain(facts)[0]
         # What a host says with a task's end replaces what it has said of the same process before.
         known = {_identity(fact): fact for fact in (*attempt.suspects, *attempt.facts, *facts)}
-        attempt.cause, attempt.facts = explain(list(known.values()))
+        attempt.cause, attempt.facts = self._explain(list(known.values()))
         attempt.failed_at = min(attempt.failed_at, now)
         if not self._stop:
             attempt.deadline = min(attempt.deadline, now + DOUBT_SECONDS)
         return attempt.cause
+
+    def _explain(
+        self,
+        facts: Sequence[Fact],
+        places: Mapping[str, Sequence[Place]] | None = None,
+        earlier: Failure | None = None,
+    ) -> tuple[Failure, tuple[Fact, ...]]:
+        limit = self._conventions.longest_reason
+        return explain(facts, places=places, earlier=earlier, limit=limit)
 
     def _watch(self, now: float) -> None:
         attempt = self._attempt
@@ -373,7 +392,7 @@ class Coordinator:
         is_mendable = cause and cause.phase == "run" and self.started and self._may_restart
         if is_mendable and attempt.hardware_fault:
             is_mendable, cause = False, attempt.hardware_fault
-            repair = "SageMaker repairs an instance only once the job has failed"
+            repair = self._conventions.hardware_repair
             self._news.append(m.Note(f"No restart after a GPU hardware fault: {repair}"))
         if cause and is_mendable:
             self._first_failure = self._first_failure or cause
@@ -394,11 +413,11 @@ class Coordinator:
             facts.append(attempt.first_left)
         if self._last_lost and now - self._last_lost[1] < LAUNCHER_SECONDS:
             facts.append(self._last_lost[0])
-        attempt.cause = explain(facts)[0]
+        attempt.cause = self._explain(facts)[0]
         places = attempt.survivors.places(attempt.cause, now, after_stop=bool(self._stop))
         # A restart that cannot begin has failed because of the last failure, and not the first.
         earlier = self._first_failure if self.started or not self._restart else self._restart.cause
-        return explain(facts, places=places, earlier=earlier)[0]
+        return self._explain(facts, places=places, earlier=earlier)[0]
 
     def _unreported(self, now: float) -> Sequence[Fact]:
         """The failure of a job in which no host has reported one, if there is any."""
@@ -421,7 +440,7 @@ class Coordinator:
         text = no_model(self._leader if len(self._hosts) == 1 else "any host")
         if self._settings.require_model:
             summary = f"the script {text} (require_model)"
-            remedy = "Save it in the folder that SM_MODEL_DIR names."
+            remedy = f"Save it in {self._conventions.model_folder}."
             return [Failure(self._leader, summary, remedy, phase="end", kind=Kind.NO_MODEL)]
         self._news.append(m.Note(f"The script {text}"))
         return []
@@ -429,3 +448,23 @@ class Coordinator:
 
 def _identity(fact: Fact) -> object:
     return (fact.host, fact.pid, fact.rank) if isinstance(fact, Exit) else fact
+
+
+def _odd_host(hosts: Mapping[str, m.Ready]) -> Failure | None:
+    """Finds a host whose plan has another number of processes than the others'.
+
+    Where no count is commoner, the lower is the odd one: a probe that fails counts nothing.
+    """
+    counts = collections.Counter(r.slots for r in hosts.values() if r.slots is not None)
+    if len(counts) < 2:
+        return None
+    usual = max(counts, key=lambda slots: (counts[slots], slots))
+    other = next(host for host in hosts if hosts[host].slots == usual)
+    odd = next(host for host in hosts if hosts[host].slots not in (None, usual))
+    return Failure(
+        odd,
+        f"this host has found {hosts[odd].gpus} GPUs and would run {hosts[odd].slots} processes, "
+        f"but {other} has found {hosts[other].gpus} and would run {usual}",
+        "If nvidia-smi failed here, this host's log says so. If the hosts really differ, set the "
+        "number of processes per host.",
+    )

@@ -41,14 +41,18 @@ class Follower(Link):
         self._obstacle = "it has not answered"
         self._heard = 0.0
         self._received = 0
-        self._said: list[m.ToCoordinator] = []
+        self._said: list[m.ToLeader] = []
         self._started = False
         #: How long the leader may be silent. It gets shorter once the job is known to be ending.
         self._patience = tie.silence_limit
+        #: The same, from the failure of a launch until its verdict.
+        self._launch_patience = math.inf
         self._join_by = tie.settings.join_timeout
         self._redial_by = math.inf
         self._restarts = 0
-        self._fallback = Fallback(tie.current_host, tie.settings) if tie.is_loose else None
+        self._fallback = (
+            Fallback(tie.current_host, tie.settings, tie.conventions) if tie.is_loose else None
+        )
 
     @property
     def _is_alone(self) -> bool:
@@ -59,17 +63,19 @@ class Follower(Link):
             return f"the leader, {self._leader} ({self._obstacle})"
         return "the other hosts to " + ("finish" if self._started else "be ready")
 
-    def on_own_message(self, message: m.ToCoordinator) -> None:
-        if self._fallback:
+    def on_own_message(self, message: m.ToLeader) -> None:
+        if self._fallback and not isinstance(message, m.ForLaunch):
             self._pass_on(self._fallback.said(message, self.now))
-            if self._fallback.is_alone:
-                return
             self.next_tick = self.now
+        if self._is_alone:
+            return
         self._said.append(message)
         if self._current:
             self._current.send({**wire.to_frame(message), "n": len(self._said) - 1})
         # These waits end even when peer_timeout is off.
-        if isinstance(message, m.StopRequested):
+        if isinstance(message, m.ForLaunch) and isinstance(message.message, m.Failed):
+            self._launch_patience = partition_patience(self.tie.settings, self._restarts)
+        elif isinstance(message, m.StopRequested):
             self._patience = min(self._patience, self.tie.settings.stop_grace + REPORT_SECONDS)
         elif isinstance(message, m.Failed):
             patience = partition_patience(self.tie.settings, self._restarts)
@@ -84,12 +90,17 @@ class Follower(Link):
         if frame["type"] == "ping" or wire.field(frame, "n", int) != self._received:
             return
         self._received += 1
-        message = wire.from_frame(m.ToHosts, frame)
+        message = wire.from_frame(m.FromLeader, frame)
+        if isinstance(message, m.FromLaunch):
+            if isinstance(message.message, m.Verdict):
+                self._launch_patience = math.inf
+            self.deliver(message)
+            return
         if isinstance(message, m.Start):
             self._started = True
         elif isinstance(message, m.Restart):
             self._started, self._patience = False, self.tie.silence_limit
-            self._restarts = message.number
+            self._restarts, self._launch_patience = message.number, math.inf
         self._pass_on(self._fallback.heard(message) if self._fallback else [message])
 
     def on_end(self, connection: Connection, error: wire.WireError | None) -> None:
@@ -116,7 +127,9 @@ class Follower(Link):
             self._give_up(self.tie.silent(self._leader, timed_out=False))
         elif self.now >= self._redial_by:
             self._give_up(link.closed(self._leader))
-        elif self._current and silence > self._patience:
+        elif self._current and silence > min(
+            self._patience, self._launch_patience + link.RECONNECT_SECONDS
+        ):
             self._give_up(self.tie.silent(self._leader, timed_out=silence > self.tie.silence_limit))
         else:
             if self._current:
@@ -139,6 +152,7 @@ class Follower(Link):
             lost = failure if self._current else None
             for connection in filter(None, (self._current, self._attempt)):
                 self.drop(connection)
+            self.lose_launches(m.LinkLost(failure))
             self._pass_on(self._fallback.go_alone(lost, self.now))
         else:
             self.finished = True
@@ -157,7 +171,7 @@ class Follower(Link):
             f"this host, the leader, could not be joined on port {self.tie.port}"
             + (f" within {limit:g} s (join_timeout)" if timed_out else "")
             + f": {self._obstacle}",
-            "Check that it started, and that the security group admits its own members.",
+            f"Check that it started, and that {self.tie.conventions.open_firewall}.",
             kind=Kind.LOST_HOST,
         )
 
@@ -183,8 +197,9 @@ class Follower(Link):
         return obstacle
 
     def _call_from_own_name(self, dialled: socket.socket, leader: str) -> None:
-        """The leader compares our address with our name's, and we may have several."""
-        for own in names.addresses_of(self.tie.network.address_of(self.tie.current_host)):
+        """Binds to the address of our name, because the leader compares the two."""
+        name = self.tie.network.known_address(self.tie.current_host)
+        for own in names.addresses_of(name) if name else []:
             if own.startswith("127.") == leader.startswith("127."):
                 with contextlib.suppress(OSError):
                     dialled.bind((own, 0))

@@ -8,11 +8,22 @@ import os
 import selectors
 import socket
 from functools import partial
+from typing import Mapping, Sequence
 
 from trainlaunch.cluster import link, names, wire
 from trainlaunch.cluster.coordinator import PARTITION_SECONDS, Coordinator
+from trainlaunch.cluster.launches import LaunchCoordinators
 from trainlaunch.cluster.link import Connection, Link, Tie
-from trainlaunch.cluster.messages import Member, Start, ToCoordinator, ToHosts, Verdict
+from trainlaunch.cluster.messages import (
+    ForLaunch,
+    FromLaunch,
+    FromLeader,
+    Member,
+    Ready,
+    Start,
+    ToLeader,
+    Verdict,
+)
 from trainlaunch.model.errors import LaunchError, setting_key
 from trainlaunch.model.outcome import Failure, Kind
 
@@ -23,6 +34,8 @@ _SPARE_HANDSHAKES = 256
 
 
 class _Peer:
+    """A follower that has joined."""
+
     def __init__(self, connection: Connection, heard: float) -> None:
         self.connection = connection
         self.heard = heard
@@ -40,7 +53,10 @@ class Leader(Link):
         super().__init__(tie, deliver)
         self._job = tie.job
         members = tie.hosts[:1] if tie.is_loose else tie.hosts
-        self._coordinator = Coordinator(members, tie.settings, is_loose=tie.is_loose)
+        self._coordinator = Coordinator(
+            members, tie.settings, tie.conventions, is_loose=tie.is_loose
+        )
+        self._launches = LaunchCoordinators(tie.settings, tie.conventions)
         if tie.is_loose and self._listener:
             self._coordinator.open_until = link.LINGER_SECONDS
         self._absent = dict.fromkeys(tie.hosts[1:], "")
@@ -60,8 +76,8 @@ class Leader(Link):
         goal = "finish" if self._coordinator.started else "be ready"
         return f"{names.listed(self._coordinator.awaited())} to {goal}"
 
-    def on_own_message(self, message: ToCoordinator) -> None:
-        self._announce(self._coordinator.receive(self.tie.current_host, message, self.now))
+    def on_own_message(self, message: ToLeader) -> None:
+        self._receive(self.tie.current_host, message)
 
     def on_frame(self, connection: Connection, frame: wire.Frame) -> None:
         if connection in self._handshakes:
@@ -75,8 +91,7 @@ class Leader(Link):
         # After a reconnection the follower repeats everything that it has said.
         if frame["type"] != "ping" and wire.field(frame, "n", int) == peer.received:
             peer.received += 1
-            message = wire.from_frame(ToCoordinator, frame)
-            self._announce(self._coordinator.receive(connection.host, message, self.now))
+            self._receive(connection.host, wire.from_frame(ToLeader, frame))
 
     def on_end(self, connection: Connection, error: wire.WireError | None) -> None:
         if connection in self._handshakes:
@@ -108,6 +123,8 @@ class Leader(Link):
                 if silence > link.UNREACHABLE_SECONDS or peer.redial_by < math.inf:
                     unreachable.append(self.tie.silent(host, timed_out=False))
         self._coordinator.note_unreachable(unreachable, self.now)
+        self._launches.note_unreachable(unreachable, self.now)
+        self._announce(self._launches.tick(self.now))
         if self._absent and self.now >= self.tie.settings.join_timeout:
             if not self.tie.is_loose:
                 self._suspect(self._never_joined())
@@ -126,16 +143,27 @@ class Leader(Link):
             if peer.retired:
                 self.drop(peer.retired)
 
-    def _announce(self, news: list[ToHosts]) -> None:
+    def _receive(self, host: str, message: ToLeader) -> None:
+        if isinstance(message, ForLaunch):
+            self._announce(self._launches.receive(host, message, self.now))
+        else:
+            self._announce(self._coordinator.receive(host, message, self.now))
+
+    def _with_members(self, ready: Mapping[str, Ready]) -> Start:
+        addresses = {host: peer.connection.address for host, peer in self._peers.items()}
+        return Start(tuple(Member(host, addresses.get(host, ""), ready[host]) for host in ready))
+
+    def _announce(self, news: Sequence[FromLeader]) -> None:
         for message in news:
             frame = {**wire.to_frame(message), "n": len(self._said)}
             self._said.append(frame)
             for peer in self._peers.values():
                 peer.connection.send(frame)
             if isinstance(message, Start):
-                ready = self._coordinator.ready
-                addresses = {host: peer.connection.address for host, peer in self._peers.items()}
-                message = Start(tuple(Member(h, addresses.get(h, ""), ready[h]) for h in ready))
+                message = self._with_members(self._coordinator.ready)
+            elif isinstance(message, FromLaunch) and isinstance(message.message, Start):
+                start = self._with_members(self._launches.ready(message.key))
+                message = message.replace(message=start)
             elif isinstance(message, Verdict):
                 # A follower that misses the verdict would blame us, so sit out a short partition.
                 long = self.tie.settings.peer_timeout or 60
@@ -154,6 +182,7 @@ class Leader(Link):
         peer = self._peers.pop(failure.host)
         for connection in filter(None, (peer.connection, peer.retired)):
             self.drop(connection)
+        self._announce(self._launches.lose(failure, self.now))
         self._announce(self._coordinator.lose(failure, self.now))
 
     def _never_joined(self) -> Failure:
@@ -163,8 +192,8 @@ class Leader(Link):
             f"{names.listed(list(self._absent))} did not join within "
             f"{self.tie.settings.join_timeout:g} s (join_timeout)",
             "\n".join(refusals[:3])
-            or f"Check that they started, that their names resolve, and that the security group "
-            f"admits its own members on port {self.tie.port}.",
+            or f"Check that they started, that their names resolve, and that "
+            f"{self.tie.conventions.open_firewall} on port {self.tie.port}.",
             kind=Kind.LOST_HOST,
         )
 
@@ -206,12 +235,17 @@ class Leader(Link):
         if self.tie.secret or connection.host in self._peers:
             self._admit(connection)
             return
+        host = connection.host
+        name = self.tie.network.known_address(host)
+        if not name:
+            remedy = f"set the variable {setting_key('secret').upper()} on every host"
+            self._refuse(connection, f"the address of {host} is not known; {remedy}", final=True)
+            return
         # With no secret, a host is who it says it is if DNS agrees.
         waiting = self._lookups.setdefault(connection.host, [])
         waiting.append(connection)
         if len(waiting) == 1:
-            host = connection.host
-            self.in_background(partial(names.addresses_of, host), partial(self._looked_up, host))
+            self.in_background(partial(names.addresses_of, name), partial(self._looked_up, host))
 
     def _looked_up(self, host: str, addresses: list[str]) -> None:
         for connection in self._lookups.pop(host):
@@ -270,7 +304,7 @@ class Leader(Link):
 def _listen(tie: Tie) -> socket.socket:
     port = tie.port
     try:
-        listener = socket.create_server((tie.network.listen_address, port), backlog=4096)
+        listener = socket.create_server((tie.network.shared_address, port), backlog=4096)
     except OSError as error:
         raise LaunchError(
             f"Cannot listen for the other hosts on port {port}: {os.strerror(error.errno or 0)}. "

@@ -1,12 +1,13 @@
-"""What both ends of the link share: a thread of their own, its clock and its connections.
+"""The link: how a host joins it, and what its two ends, in leader.py and follower.py, share.
 
-That thread never logs or waits for the rest of the launcher, so a blocked log or a long install
-cannot look like a lost host.
+Each end has a thread of its own. That thread never logs or waits for the rest of the launcher, so a
+blocked log or a long install cannot look like a lost host.
 """
 
 from __future__ import annotations
 
 import contextlib
+import logging
 import queue
 import selectors
 import socket
@@ -15,15 +16,27 @@ import time
 import zlib
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Callable, Sequence, TypeVar, Union
+from typing import Callable, Protocol, Sequence, TypeVar, Union
 
 from trainlaunch.cluster import wire
-from trainlaunch.cluster.messages import LinkLost, ToCoordinator, ToHosts
+from trainlaunch.cluster.messages import (
+    ForLaunch,
+    FromLaunch,
+    FromLeader,
+    LinkLost,
+    ToCoordinator,
+    ToHosts,
+    ToLeader,
+)
+from trainlaunch.model.environment import Environment
+from trainlaunch.model.errors import LaunchError
 from trainlaunch.model.outcome import Doubt, Failure, Kind
-from trainlaunch.model.platform import Network
+from trainlaunch.model.platform import Conventions, Network
 from trainlaunch.model.record import Record
 from trainlaunch.model.settings import Settings
-from trainlaunch.system.threads import run_beside
+from trainlaunch.system.spawning import run_beside
+
+log = logging.getLogger("trainlaunch")
 
 T = TypeVar("T")
 Deliver = Callable[[Union[ToHosts, LinkLost]], None]
@@ -58,6 +71,7 @@ class Tie(Record):
     network: Network = field(default_factory=Network)
     #: See ``loose.py``.
     is_loose: bool = False
+    conventions: Conventions = field(default_factory=Conventions)
 
     @property
     def job(self) -> str:
@@ -73,6 +87,47 @@ class Tie(Record):
         summary = f"lost this host: it has not answered{limit}. It froze or its network is cut"
         doubt = Doubt.NONE if timed_out else Doubt.UNEXPLAINED
         return Failure(host, summary, phase="link", kind=Kind.LOST_HOST, doubt=doubt)
+
+
+def join(
+    env: Environment, hosts: Sequence[str], port: int, deliver: Deliver, *, is_loose: bool = False
+) -> Link:
+    """Opens this host's end of the link. A lone host is a leader with no port and no followers."""
+    from trainlaunch.cluster.leader import Leader
+
+    tie = Tie(hosts, env.current_host, port, env.settings, env.job_name or "")
+    tie = tie.replace(network=env.network, is_loose=is_loose, conventions=env.conventions)
+    link: Link
+    try:
+        tie = tie.replace(secret=job_secret(env) if len(hosts) > 1 else "")
+        if env.current_host == hosts[0]:
+            link = Leader(tie, deliver)
+        else:
+            from trainlaunch.cluster.follower import Follower
+
+            link = Follower(tie, deliver)
+    except LaunchError as error:
+        if not is_loose:
+            raise
+        log.info("This host goes on without the others. %s", error)
+        link = Leader(tie.replace(hosts=[env.current_host]), deliver)
+    link.start()
+    return link
+
+
+def job_secret(env: Environment) -> str:
+    """What all hosts know and strangers do not; empty if the job has none."""
+    path = env.settings.secret_file
+    if not path:
+        return env.settings.secret
+    try:
+        with open(path, errors="surrogateescape") as file:
+            secret = file.read().strip()
+    except OSError as error:
+        raise LaunchError(f"Cannot read the secret_file {path}: {error.strerror}.") from error
+    if not secret:
+        raise LaunchError(f"The secret_file {path} is empty. Put the job's secret in it.")
+    return secret
 
 
 def closed(host: str) -> Failure:
@@ -120,12 +175,41 @@ class Connection:
             self.was_reset |= not isinstance(error, (BlockingIOError, BrokenPipeError))
 
 
+class CoordinatorLine(Protocol):
+    """A life cycle's way to its coordinator: the link, or a launch's share of it."""
+
+    def send(self, message: ToCoordinator) -> None: ...
+
+    def waiting_for(self) -> str: ...
+
+    def close(self, hurry: Callable[[], bool]) -> None: ...
+
+
+class _LaunchLine:
+    """Carries one launch's messages over the job's link."""
+
+    def __init__(self, link: Link, key: str) -> None:
+        self._link, self._key = link, key
+
+    def send(self, message: ToCoordinator) -> None:
+        self._link.send(ForLaunch(self._key, message))
+
+    def waiting_for(self) -> str:
+        return "the script's other hosts"
+
+    def close(self, hurry: Callable[[], bool]) -> None:
+        self._link.launches.pop(self._key, None)
+
+
 class Link:
-    """``send`` takes this host's messages; ``deliver`` is called with the coordinator's."""
+    """One end of the link. ``send`` takes this host's messages, ``deliver`` gets the answers."""
 
     def __init__(self, tie: Tie, deliver: Deliver) -> None:
         self.tie = tie
-        self.deliver = deliver
+        self._deliver = deliver
+        #: What delivers to each open launch, by its key.
+        self.launches: dict[str, Deliver] = {}
+        self._loss: LinkLost | None = None
         #: Seconds that this thread has been awake. Our own stall is not a peer's silence.
         self.now = 0.0
         self.next_tick = 0.0
@@ -140,8 +224,28 @@ class Link:
     def start(self) -> None:
         self._thread.start()
 
-    def send(self, message: ToCoordinator) -> None:
+    def send(self, message: ToLeader) -> None:
         self.soon(partial(self.on_own_message, message))
+
+    def open_launch(self, key: str, hosts: Sequence[str], deliver: Deliver) -> CoordinatorLine:
+        self.launches[key] = deliver
+        if self._loss:
+            deliver(self._loss)
+        self.send(ForLaunch(key, None, tuple(hosts)))
+        return _LaunchLine(self, key)
+
+    def deliver(self, message: FromLeader | LinkLost) -> None:
+        if not isinstance(message, FromLaunch):
+            self._deliver(message)
+        elif message.only_to in ("", self.tie.current_host):
+            self.launches.get(message.key, lambda _: None)(message.message)
+        if isinstance(message, LinkLost):
+            self.lose_launches(message)
+
+    def lose_launches(self, loss: LinkLost) -> None:
+        self._loss = loss
+        for deliver in list(self.launches.values()):
+            deliver(loss)
 
     def close(self, hurry: Callable[[], bool] = lambda: True) -> None:
         """Wait until the other hosts have the verdict, or briefly once ``hurry()`` is true."""
@@ -157,7 +261,7 @@ class Link:
     def waiting_for(self) -> str:
         raise NotImplementedError
 
-    def on_own_message(self, message: ToCoordinator) -> None:
+    def on_own_message(self, message: ToLeader) -> None:
         raise NotImplementedError
 
     def on_frame(self, connection: Connection, frame: wire.Frame) -> None:

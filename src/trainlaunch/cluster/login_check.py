@@ -1,6 +1,6 @@
 """Says why an SSH login failed. It runs only after one has, so a healthy job never pays for it.
 
-Usage: login_check DIRECTORY STATUS SSH_ARGUMENT...
+Usage: login_check DIRECTORY FIREWALL_REMEDY STATUS SSH_ARGUMENT...
 """
 
 from __future__ import annotations
@@ -20,11 +20,13 @@ _SSH_ITSELF_FAILED = "255"
 _SECONDS = 2
 
 
-def why_login_fails(address: str, port: int, host_key: str, key_file: str) -> str | None:
+def why_login_fails(
+    address: str, port: int, host_key: str, key_file: str, remedy: str
+) -> str | None:
     try:
         connection = socket.create_connection((address, port), _SECONDS)
     except OSError as error:
-        return f"{error.strerror or error}. The security group must admit its own members"
+        return f"{error.strerror or error}. Check that {remedy}"
     import paramiko
 
     logging.getLogger("paramiko").setLevel(logging.CRITICAL)
@@ -47,14 +49,14 @@ def _user() -> str:
     return pwd.getpwuid(os.geteuid()).pw_name
 
 
-def main(directory: str, status: str, *arguments: str) -> None:
+def main(directory: str, remedy: str, status: str, *arguments: str) -> None:
     with open(os.path.join(directory, "targets.json")) as file:
         targets = json.load(file)
     host = next(argument for argument in arguments if argument in targets)
     address, port, host_key = targets[host]
     cause = None
     if status == _SSH_ITSELF_FAILED:
-        cause = why_login_fails(address, port, host_key, os.path.join(directory, "key"))
+        cause = why_login_fails(address, port, host_key, os.path.join(directory, "key"), remedy)
     if cause:
         summary = f"cannot log in by SSH on port {port}: {cause}"
     else:

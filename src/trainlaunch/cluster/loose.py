@@ -10,14 +10,17 @@ from __future__ import annotations
 from trainlaunch.cluster import messages as m
 from trainlaunch.cluster.coordinator import Coordinator
 from trainlaunch.model.outcome import Failure
+from trainlaunch.model.platform import Conventions
 from trainlaunch.model.settings import Settings
 
 
 class Fallback:
     """Follows what the leader has been told and has said, so that it can take its place."""
 
-    def __init__(self, host: str, settings: Settings) -> None:
-        self._host, self._settings = host, settings
+    def __init__(
+        self, host: str, settings: Settings, conventions: Conventions | None = None
+    ) -> None:
+        self._host, self._settings, self._conventions = host, settings, conventions
         self._own: Coordinator | None = None
         self._restart: m.Restart | None = None
         self._is_cleared = True
@@ -62,7 +65,9 @@ class Fallback:
 
     def go_alone(self, lost: Failure | None, now: float) -> list[m.ToHosts]:
         """``lost`` says how the leader was lost, if it had ever been reached."""
-        own = self._own = Coordinator([self._host], self._settings, is_loose=True)
+        own = self._own = Coordinator(
+            [self._host], self._settings, self._conventions, is_loose=True
+        )
         own.take_over(self._restart, is_cleared=self._is_cleared)
         if lost:
             own.admit(lost.host)

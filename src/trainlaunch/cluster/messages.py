@@ -53,6 +53,8 @@ class Ready(Record):
 
 @dataclass(frozen=True)
 class StopRequested(Record):
+    """This host has got a stop."""
+
     signal: int
 
     def __post_init__(self) -> None:
@@ -116,7 +118,6 @@ class Retried(Record):
     first: Optional[Failure] = None
 
 
-@dataclass(frozen=True)
 class Cleared(Record):
     """The failed attempt has no process left on this host."""
 
@@ -139,18 +140,18 @@ class RuleBroken(Record):
     failure: Failure
 
 
-@dataclass(frozen=True)
 class StacksRequested(Record):
-    pass
+    """The user wants to see every host's stacks."""
 
 
-@dataclass(frozen=True)
 class RankDying(Record):
     """A rank of the script's own launcher is exiting with an error."""
 
 
 @dataclass(frozen=True)
 class Stacks(Record):
+    """Where this host's ranks are."""
+
     places: Tuple[Place, ...]
     #: Or as the grace of a stop runs out.
     after_failure: bool = False
@@ -185,13 +186,14 @@ class LeaderKey(Record):
         _check_key(self.key)
 
 
-@dataclass(frozen=True)
 class LeaderReady(Record):
-    """So the services that need the leader's may start."""
+    """The leader's services are up, so those that need them may start."""
 
 
 @dataclass(frozen=True)
 class Member(Record):
+    """One host, as the leader needs to know it for SSH."""
+
     host: str
     #: Where it called from; empty for the leader.
     address: str
@@ -207,6 +209,8 @@ class Start(Record):
 
 @dataclass(frozen=True)
 class Stop(Record):
+    """Every host must stop its tasks."""
+
     signal: int
 
     def __post_init__(self) -> None:
@@ -215,17 +219,17 @@ class Stop(Record):
 
 @dataclass(frozen=True)
 class AllSaved(Record):
+    """Every host's savers have ended, so their wrappers may be stopped."""
+
     processes: int
 
 
-@dataclass(frozen=True)
 class AllRanksLeft(Record):
-    """So the engines have nothing more to do."""
+    """Every rank has ended well, so the engines have nothing more to do."""
 
 
-@dataclass(frozen=True)
 class LeaderDone(Record):
-    """So its engine has ended, and will start no more ranks anywhere."""
+    """The leader is done, so its engine will start no more ranks anywhere."""
 
 
 @dataclass(frozen=True)
@@ -241,7 +245,7 @@ class Inspect(Record):
 
 @dataclass(frozen=True)
 class Note(Record):
-    """For every host's log."""
+    """A line for every host's log."""
 
     text: str
 
@@ -254,13 +258,14 @@ class Restart(Record):
     cause: Failure
 
 
-@dataclass(frozen=True)
 class AllCleared(Record):
-    pass
+    """No host has a process of the failed attempt left, so the next may begin."""
 
 
 @dataclass(frozen=True)
 class Verdict(Record):
+    """How the job has ended."""
+
     #: Success must be stated: a missing cause is not enough.
     succeeded: bool
     cause: Optional[Failure]
@@ -289,6 +294,32 @@ ToHosts = Union[
     AllCleared,
     Verdict,
 ]
+
+
+# The same messages, for a training module's launch. See ``launches.py``.
+
+
+@dataclass(frozen=True)
+class ForLaunch(Record):
+    """A message to a launch's coordinator. With none, the host joins the launch of those hosts."""
+
+    key: str
+    message: Optional[ToCoordinator]
+    hosts: Tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class FromLaunch(Record):
+    """A message from a launch's coordinator."""
+
+    key: str
+    message: ToHosts
+    #: Names the host that has joined too late to hear it.
+    only_to: str = ""
+
+
+ToLeader = Union[ToCoordinator, ForLaunch]
+FromLeader = Union[ToHosts, FromLaunch]
 
 
 @dataclass(frozen=True)

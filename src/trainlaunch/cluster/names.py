@@ -25,7 +25,8 @@ def listed(hosts: Sequence[str]) -> str:
 class Resolver:
     """Looks every host up in the background, while the code is staged."""
 
-    def __init__(self, hosts: Sequence[str], timeout: float) -> None:
+    def __init__(self, hosts: Sequence[str], timeout: float, remedy: str) -> None:
+        self._remedy = remedy
         self._unresolved = list(hosts)
         self._timeout = timeout
         self._over = threading.Event()
@@ -46,7 +47,7 @@ class Resolver:
         if self._unresolved:
             raise LaunchError(
                 f"{listed(self._unresolved)} did not resolve within {self._timeout:g} s "
-                "(join_timeout). Check that they started, and the VPC's DNS settings."
+                f"(join_timeout). Check that they started, and {self._remedy}."
             )
 
     def cancel(self) -> None:

@@ -5,20 +5,19 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import pwd
+import re
 import shlex
 import sys
-from typing import TYPE_CHECKING, Mapping, Sequence
+from typing import Mapping, Sequence
 
-from trainlaunch.cluster import session
 from trainlaunch.cluster.messages import Member
 from trainlaunch.cluster.names import addresses_of
+from trainlaunch.diagnosis.masking import looks_secret
+from trainlaunch.model.environment import Environment
 from trainlaunch.model.errors import LaunchError, apt_line, missing_program
 from trainlaunch.model.plan import Command, Ssh
-from trainlaunch.model.platform import Network
 from trainlaunch.system.programs import find_program
-
-if TYPE_CHECKING:
-    import pwd
 
 # The post-quantum default of OpenSSH 9 costs a tenth of a second for each login.
 _KEY_EXCHANGE = "ecdh-sha2-nistp256"
@@ -26,14 +25,21 @@ _OWN_ADDRESS = "127.0.0.1"
 _SFTP_FOLDERS = "/usr/lib/openssh", "/usr/libexec/openssh", "/usr/libexec", "/usr/lib/ssh"
 _SSHD_FOLDERS = "/usr/sbin", "/usr/local/sbin", "/sbin"
 
+_START = (
+    'set -- "${SSH_ORIGINAL_COMMAND:-exec /bin/sh}"',
+    "unset SSH_CLIENT SSH_CONNECTION SSH_ORIGINAL_COMMAND HOME USER LOGNAME MAIL SHELL",
+)
+# bash, which may be /bin/sh, refuses to set these.
+_READ_ONLY = ("BASHOPTS", "EUID", "PPID", "SHELLOPTS", "UID")
+
 
 class JobSsh:
-    """Each host has one key: the leader's logs in, and a follower's identifies its sshd."""
+    """One host's SSH files. It has one key: the leader's logs in, a follower's is its sshd's."""
 
-    def __init__(self, ssh: Ssh, variables: Mapping[str, str], network: Network) -> None:
+    def __init__(self, ssh: Ssh, env: Environment) -> None:
         self._ssh = ssh
-        self._network = network
-        self._variables = variables
+        self._network, self._variables = env.network, env.variables
+        self._conventions = env.conventions
         self._user = _current_user()
         self._shell = self._user.pw_shell or "/bin/sh"
         self._key = self._path("key")
@@ -79,7 +85,7 @@ class JobSsh:
             "sshd_config",
             f"Port {self._ssh.port}",
             "AddressFamily inet",
-            *([f"ListenAddress {listen}"] if (listen := self._network.listen_address) else []),
+            *([f"ListenAddress {listen}"] if (listen := self._network.shared_address) else []),
             f"HostKey {self._key}",
             *([f"Subsystem sftp {sftp}"] if sftp and self._ssh.session else []),
             f"AuthorizedKeysFile {self._path('authorized_keys')}",
@@ -148,6 +154,7 @@ class JobSsh:
             return
         self._write("targets.json", json.dumps(targets))
         check = [sys.executable, "-m", "trainlaunch.cluster.login_check", self._ssh.directory]
+        check.append(self._conventions.open_firewall)
         self._write(
             "ssh",
             "#!/bin/sh",
@@ -160,9 +167,9 @@ class JobSsh:
 
     def _write_session(self, variables: Mapping[str, str]) -> str:
         if script := self._ssh.session:
-            lines = session.for_the_script(variables, script.cwd or "/", self._shell)
+            lines = _session_for_the_script(variables, script.cwd or "/", self._shell)
         else:
-            lines = session.for_daemons(variables)
+            lines = _session_for_daemons(variables, self._conventions.job_prefix)
         return self._write("session", *lines)
 
     def _path(self, name: str) -> str:
@@ -200,9 +207,6 @@ def _is_login_shell(shell: str) -> bool:
 
 
 def _current_user() -> pwd.struct_passwd:
-    # Windows has none, and `attach` imports the runners there for their names.
-    import pwd
-
     try:
         return pwd.getpwuid(os.geteuid())
     except KeyError:
@@ -231,3 +235,25 @@ def _hostname_clash(members: Sequence[Member]) -> str | None:
         if other != host:
             return f"{other} and {host} both go by the hostname {hostname}"
     return None
+
+
+def _session_for_daemons(variables: Mapping[str, str], job_prefix: str) -> list[str]:
+    """The script that sshd runs for mpirun. It has no secrets: ranks get those from us."""
+    needed = {
+        n: v for n, v in variables.items() if not (looks_secret(n) or n.startswith(job_prefix))
+    }
+    return [*_START, *_exports(needed), 'exec /bin/sh -c "$1"']
+
+
+def _session_for_the_script(variables: Mapping[str, str], directory: str, shell: str) -> list[str]:
+    """The script that sshd runs for the user's own login, with the variables that sshd drops."""
+    run = f'cd {shlex.quote(directory)} && exec {shlex.quote(shell)} -c "$1"'
+    return [*_START, *_exports(variables), run]
+
+
+def _exports(variables: Mapping[str, str]) -> list[str]:
+    return [
+        f"export {name}={shlex.quote(value)}"
+        for name, value in variables.items()
+        if re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) and name not in _READ_ONLY
+    ]

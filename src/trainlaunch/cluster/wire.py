@@ -5,11 +5,18 @@ from __future__ import annotations
 import json
 from typing import Any, Dict, Iterator
 
-from trainlaunch.cluster.messages import Failed, Stacks, Suspected, ToCoordinator, ToHosts
+from trainlaunch.cluster.messages import (
+    Failed,
+    ForLaunch,
+    FromLeader,
+    Stacks,
+    Suspected,
+    ToLeader,
+)
 from trainlaunch.diagnosis.wording import explain
-from trainlaunch.model import serial
+from trainlaunch.model.record import from_json, to_json
 
-VERSION = 3
+VERSION = 4
 LONGEST_LINE = 1 << 16
 
 Frame = Dict[str, Any]
@@ -91,8 +98,11 @@ def field(frame: object, name: str, kind: type) -> Any:
     return value
 
 
-def to_frame(message: ToCoordinator | ToHosts) -> Frame:
-    frame: Frame = serial.to_json(message)
+def to_frame(message: ToLeader | FromLeader) -> Frame:
+    """The message as JSON, shortened if it would not fit in a line."""
+    frame: Frame = to_json(message)
+    if isinstance(message, ForLaunch) and message.message:
+        return {**frame, "message": to_frame(message.message)}
     if isinstance(message, (Failed, Suspected)) and len(json.dumps(frame)) > LONGEST_LINE - 1000:
         # Text that is not ASCII takes up to twelve times its length.
         if isinstance(message, Failed):
@@ -107,8 +117,8 @@ def to_frame(message: ToCoordinator | ToHosts) -> Frame:
 
 
 def from_frame(direction: Any, frame: Frame) -> Any:
-    """``direction`` is ToCoordinator or ToHosts."""
+    """``direction`` is ToLeader or FromLeader."""
     try:
-        return serial.from_json(direction, frame)
+        return from_json(direction, frame)
     except ValueError as error:
         raise WireError(f"it sent a message that is not valid: {error}") from None

@@ -11,9 +11,8 @@ from dataclasses import dataclass
 from typing import Sequence
 
 from trainlaunch.diagnosis.signatures import doubt_of
-from trainlaunch.diagnosis.statuses import crash_signal, exit_code
 from trainlaunch.model.facts import ChildReport, Exit, Fact, Fault, Handling, Role, Task
-from trainlaunch.model.outcome import Doubt, Failure, Sign
+from trainlaunch.model.outcome import Doubt, Failure, Sign, crash_signal, exit_code
 from trainlaunch.model.record import Record
 
 #: A parent that ends this soon after its child may have ended because of it.

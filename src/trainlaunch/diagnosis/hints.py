@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Callable, Sequence
 
 from trainlaunch.model.errors import setting_key
+from trainlaunch.model.platform import Conventions
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ def _no_gpu(match: re.Match[str], situation: Situation) -> str | None:
 
 
 def _wrong_channel(match: re.Match[str], situation: Situation) -> str | None:
-    name = match[1] or match[2]
+    name = next(filter(None, match.groups()), "")
     if name in situation.channels:
         return None
     real = (
@@ -102,12 +103,6 @@ HINTS = (
         r"Disallowed task type",
         f"ParameterServerStrategy needs a chief: set {setting_key('tf_layout')} to chief.",
     ),
-    Hint(
-        r"/job:ps/\S+ unknown device",
-        "AWS's TensorFlow container can misnumber its parameter servers. Set the variable "
-        "SAGEMAKER_TRAINING_MODULE to an empty value, so that trainlaunch runs them.",
-    ),
-    Hint(r"KeyError: 'SM_CHANNEL_(\w*)|No such file .{0,500}/input/data/([\w.-]+)", _wrong_channel),
     Hint(r"(?m)^ModuleNotFoundError: No module named", _missing_module),
     Hint(r"argument (-\S{1,200}): expected (one|at least one) argument", _negative_value),
     Hint(
@@ -124,3 +119,11 @@ def hint_for(text: str, situation: Situation, hints: Sequence[Hint] = HINTS) -> 
             if remedy:
                 return remedy
     return ""
+
+
+def hints_with(conventions: Conventions) -> Sequence[Hint]:
+    """A platform's own hints, and then those for every platform."""
+    own = [Hint(*pair) for pair in conventions.hints]
+    if conventions.channel_error:
+        own.append(Hint(conventions.channel_error, _wrong_channel))
+    return [*own, *HINTS]

@@ -6,6 +6,8 @@ import functools
 import re
 from typing import Any, Iterator, Mapping
 
+from trainlaunch.model.environment import Environment
+
 MASK = "******"
 # Replacing shorter values wherever they occur would shred unrelated text.
 _SHORTEST_SECRET = 4
@@ -95,3 +97,10 @@ def _secrets(value: Any, secret: bool) -> Iterator[str]:
         for candidate in candidates:
             if len(candidate) >= _SHORTEST_SECRET and candidate.lower() not in ("true", "false"):
                 yield candidate
+
+
+def masker(env: Environment) -> Masker:
+    """Masks the secrets among a job's variables and hyperparameters."""
+    return Masker(
+        env.variables, env.hyperparameters, env.framework_parameters, env.hyperparameters_as_typed
+    )

@@ -6,9 +6,9 @@ import re
 from typing import Mapping
 
 from trainlaunch.diagnosis.signatures import doubt_of, signs_of
-from trainlaunch.diagnosis.statuses import in_words
 from trainlaunch.diagnosis.tracebacks import HEADER, unquoted
 from trainlaunch.model.facts import Error, Frame
+from trainlaunch.model.outcome import in_words
 
 # In place of a traceback's first line. Text before it is the name of Ray's own error.
 _TASK = r"(?m)^(.{0,300}?)ray::(\S{1,300})\(\) \(pid=\d+, ip=([^,)]+).*\)$"

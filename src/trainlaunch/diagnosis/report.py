@@ -1,22 +1,45 @@
-"""The report: one host's account of a job, as JSON. docs/report.rst describes the format."""
+"""What a host leaves behind of a job: its report, and the script's own failure reason."""
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
 import json
+import os
 from typing import Any, Callable, Iterator, Sequence
 
 from trainlaunch import __version__
 from trainlaunch.model import events as ev
 from trainlaunch.model.environment import Environment
 from trainlaunch.model.outcome import Failure, Outcome
+from trainlaunch.model.report import (
+    FOLDER,
+    SIZE_LIMIT,
+    Report,
+    ReportedAttempt,
+    ReportedCause,
+    ReportedFailure,
+    ReportedOutcome,
+    ReportedProcess,
+    ReportedStacks,
+    Span,
+)
 from trainlaunch.model.samples import Sample
 
-FORMAT_VERSION = 1
-SIZE_LIMIT = 4_900_000
-#: Where the reports are, in the job's output data.
-FOLDER = "trainlaunch"
+
+def own_folder(env: Environment) -> str:
+    """The folder for the report, and for the output of ranks that are not logged."""
+    return os.path.join(env.output_data_dir, FOLDER)
+
+
+def read_own_reason(path: str) -> str:
+    """The failure reason that a script has written to that file, if it has."""
+    try:
+        with open(path, encoding="utf-8", errors="replace", newline="") as file:
+            text = file.read(1 << 20)
+    except OSError:
+        return ""
+    return text if text.strip() else ""
 
 
 def build_report(
@@ -27,41 +50,34 @@ def build_report(
     distribution: str,
     memory_limit: int,
     now: float,
-) -> dict[str, Any]:
+) -> Report:
     events = outcome.events
     by_attempt = itertools.groupby(events, lambda event: event.attempt)
-    return {
-        "format_version": FORMAT_VERSION,
-        "trainlaunch_version": __version__,
-        "job_name": env.job_name,
-        "host": env.current_host,
-        "hosts": list(env.hosts),
-        "distribution": distribution,
-        "instance_type": env.instance_type,
-        "cpus": env.devices.cpus,
-        "gpus": env.devices.gpus,
-        "memory_limit": memory_limit,
-        "start": events[0].time if events else now,
-        "end": now,
-        "outcome": {
-            "succeeded": outcome.succeeded,
-            "stopped": outcome.stopped,
-            "exit_code": outcome.exit_code,
-            "cause": outcome.cause and _failure(outcome.cause),
-        },
-        "failures": _failures(outcome, now),
-        "tolerated_crashes": [
-            dataclasses.asdict(event) for event in events if isinstance(event, ev.CrashTolerated)
-        ],
-        "attempts": [_attempt(number, list(own), now) for number, own in by_attempt],
-        "samples": [dataclasses.asdict(sample) for sample in samples],
-        "shortened": False,
-    }
+    cause = _cause(outcome.cause) if outcome.cause else None
+    return Report(
+        job_name=env.job_name,
+        host=env.current_host,
+        hosts=env.hosts,
+        distribution=distribution,
+        instance_type=env.instance_type,
+        cpus=env.devices.cpus,
+        gpus=env.devices.gpus,
+        memory_limit=memory_limit,
+        start=events[0].time if events else now,
+        end=now,
+        outcome=ReportedOutcome(outcome.succeeded, outcome.stopped, cause, outcome.exit_code),
+        failures=_failures(outcome, now),
+        attempts=tuple(_attempt(number, list(own), now) for number, own in by_attempt),
+        samples=tuple(samples),
+        shortened=False,
+        tolerated_crashes=tuple(event for event in events if isinstance(event, ev.CrashTolerated)),
+        trainlaunch_version=__version__,
+    )
 
 
-def encode(report: dict[str, Any], mask: Callable[[str], str]) -> str:
-    """Masked, and within SIZE_LIMIT."""
-    report = _tidy(report, mask)
+def encode(built: Report, mask: Callable[[str], str]) -> str:
+    """The report as JSON, masked and within SIZE_LIMIT."""
+    report = _tidy(dataclasses.asdict(built), mask)
     while len(text := _dumps(report)) > SIZE_LIMIT:
         # Of the longest list, the beginning and the end tell most.
         items = max(_lists(report), key=lambda items: len(_dumps(items[1:-1])))
@@ -73,57 +89,57 @@ def encode(report: dict[str, Any], mask: Callable[[str], str]) -> str:
     return text
 
 
-def _failure(failure: Failure) -> dict[str, Any]:
-    names = "host", "rank", "summary", "details", "exit_code", "phase", "reason"
-    return {**{name: getattr(failure, name) for name in names}, "kind": failure.kind.value}
+def _cause(failure: Failure) -> ReportedCause:
+    return ReportedCause(
+        failure.host,
+        failure.rank,
+        failure.summary,
+        failure.details,
+        failure.exit_code,
+        failure.kind.value,
+        failure.phase,
+        failure.reason,
+    )
 
 
-def _failures(outcome: Outcome, now: float) -> list[dict[str, Any]]:
-    found = [
-        {"time": event.time, "attempt": event.attempt, **_failure(failure)}
-        for event, failure in ev.failures_in(outcome.events)
-    ]
+def _failures(outcome: Outcome, now: float) -> tuple[ReportedFailure, ...]:
+    found = [(event.time, event.attempt, one) for event, one in ev.failures_in(outcome.events)]
     if outcome.cause and not found:
-        return [{"time": now, "attempt": 0, **_failure(outcome.cause)}]
-    return found
+        found = [(now, 0, outcome.cause)]
+    return tuple(
+        ReportedFailure(**vars(_cause(failure)), time=time, attempt=attempt)
+        for time, attempt, failure in found
+    )
 
 
-def _attempt(number: int, events: Sequence[ev.Event], now: float) -> dict[str, Any]:
+def _attempt(number: int, events: Sequence[ev.Event], now: float) -> ReportedAttempt:
     ended = next((e for e in reversed(events) if isinstance(e, ev.AttemptEnded)), None)
     began = [event for event in events if isinstance(event, ev.ActivityBegan)]
     ends = [*(event.time for event in began[1:]), ended.time if ended else now]
-    return {
-        "number": number,
-        "cause": ended and ended.cause and _failure(ended.cause),
-        "timeline": [
-            {"activity": event.activity, "start": event.time, "end": max(end, event.time)}
-            for event, end in zip(began, ends)
-        ],
-        "processes": _processes(events),
-        "stacks": [
-            {"time": event.time, "groups": list(map(dataclasses.asdict, event.groups))}
-            for event in events
-            if isinstance(event, ev.StacksTaken)
-        ],
-    }
+    return ReportedAttempt(
+        number,
+        _cause(ended.cause) if ended and ended.cause else None,
+        tuple(Span(one.activity, one.time, max(end, one.time)) for one, end in zip(began, ends)),
+        _processes(events),
+        tuple(ReportedStacks(e.time, e.groups) for e in events if isinstance(e, ev.StacksTaken)),
+    )
 
 
-def _processes(events: Sequence[ev.Event]) -> list[dict[str, Any]]:
-    found, running = [], {}
+def _processes(events: Sequence[ev.Event]) -> tuple[ReportedProcess, ...]:
+    found: list[ReportedProcess] = []
+    # The place in that list of each process that is running, by its id.
+    running: dict[int, int] = {}
     for event in events:
         if isinstance(event, ev.ProcessStarted):
-            start = {"name": event.name, "role": event.role, "rank": event.rank, "pid": event.pid}
-            running[event.pid] = {
-                **start,
-                "start": event.time,
-                "end": None,
-                "status": None,
-                "killed": False,
-            }
-            found.append(running[event.pid])
+            running[event.pid] = len(found)
+            started = ReportedProcess(event.name, event.role, event.rank, None, False, event.pid)
+            found.append(started.replace(start=event.time))
         elif isinstance(event, ev.ProcessEnded) and event.pid in running:
-            running.pop(event.pid).update(end=event.time, status=event.status, killed=event.killed)
-    return found
+            index = running.pop(event.pid)
+            found[index] = found[index].replace(
+                end=event.time, status=event.status, killed=event.killed
+            )
+    return tuple(found)
 
 
 def _tidy(value: Any, mask: Callable[[str], str]) -> Any:

@@ -14,11 +14,20 @@ from typing import Callable, Mapping, Sequence
 
 from trainlaunch.diagnosis.cause import Cause, choose_cause, phase_of
 from trainlaunch.diagnosis.places import Place, where_others_were
-from trainlaunch.diagnosis.statuses import crash_signal, exit_code, in_words, signal_name
 from trainlaunch.diagnosis.tracebacks import plain_lines
 from trainlaunch.model.errors import setting_key
 from trainlaunch.model.facts import Error, Exit, Fact, Fault, Frame, Handling, Role, Task
-from trainlaunch.model.outcome import REASON_LIMIT, Doubt, Failure, Kind, Sign
+from trainlaunch.model.outcome import (
+    LONGEST_REASON,
+    Doubt,
+    Failure,
+    Kind,
+    Sign,
+    crash_signal,
+    exit_code,
+    in_words,
+    signal_name,
+)
 
 Mask = Callable[[str], str]
 
@@ -48,14 +57,16 @@ def explain(
     *,
     places: Mapping[str, Sequence[Place]] | None = None,
     earlier: Failure | None = None,
+    limit: int = LONGEST_REASON,
 ) -> tuple[Failure, tuple[Fact, ...]]:
     """Gives the job's failure, and the facts that it rests on. It never raises.
 
     ``places`` says where the ranks were, and ``earlier`` is a failure from before a restart.
+    The least telling lines are left out until the reason has at most ``limit`` characters.
     """
     try:
         cause = choose_cause(facts)
-        return word(cause, places=places, earlier=earlier), cause.facts
+        return word(cause, places=places, earlier=earlier, limit=limit), cause.facts
     except Exception:
         # A fault of ours must only make the reason plainer.
         fact = next(fact for fact in facts if isinstance(fact, Failure) or fact.task)
@@ -71,6 +82,7 @@ def word(
     *,
     places: Mapping[str, Sequence[Place]] | None = None,
     earlier: Failure | None = None,
+    limit: int = LONGEST_REASON,
 ) -> Failure:
     fact = cause.fact
     if isinstance(fact, Failure):
@@ -93,7 +105,7 @@ def word(
     if earlier and (earlier.host, earlier.summary) != (fact.host, draft.summary):
         draft.closing.append(_cut(f"Before a restart, {_in_brief(earlier)}", _LINE_LIMIT))
     failure = failure.replace(summary=draft.summary, kind=draft.kind, doubt=cause.doubt)
-    return failure.replace(details=_fitted(draft, REASON_LIMIT - len(failure.headline)))
+    return failure.replace(details=_fitted(draft, limit - len(failure.headline)))
 
 
 def word_alone(ended: Exit) -> Failure:
@@ -130,7 +142,7 @@ def outline(ended: Exit, mask: Mask) -> Exit:
     task = ended.task and ended.task.replace(
         output=tuple(map(cut, ended.task.output[-_MOST_LINES:])),
         explanation=cut(ended.task.explanation, _SUMMARY_LIMIT),
-        own_reason=cut(ended.task.own_reason, REASON_LIMIT),
+        own_reason=cut(ended.task.own_reason, LONGEST_REASON),
     )
     return ended.replace(
         errors=tuple(

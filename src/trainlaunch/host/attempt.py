@@ -7,12 +7,19 @@ from typing import Callable, Iterator, Sequence
 
 from trainlaunch.cluster.messages import Failed
 from trainlaunch.diagnosis.wording import Mask, explain, outline
-from trainlaunch.host.actions import SCRIPTS, AddEvent, Examine, Purpose, Reactor, Spawn
 from trainlaunch.host.exits import ExitLog, Family
+from trainlaunch.host.interface import (
+    SCRIPTS,
+    Inquiry,
+    Machine,
+    Purpose,
+    Schedule,
+)
 from trainlaunch.model import events
 from trainlaunch.model.facts import ChildReport, Exit, Fact, Fault, Process, Role, Task
 from trainlaunch.model.outcome import Failure
 from trainlaunch.model.plan import Command, Plan
+from trainlaunch.model.platform import Conventions, TrainingModule
 from trainlaunch.model.settings import Settings
 
 #: After this long, a failure is worded from what the watchers have said, and nothing else.
@@ -23,10 +30,11 @@ _MOST_NOTES = 200
 
 @dataclass(frozen=True)
 class Host:
-    """What stays the same through all attempts."""
+    """What the life cycle knows of its host, and stays the same through all attempts."""
 
     name: str
     settings: Settings
+    conventions: Conventions = field(default_factory=Conventions)
     is_leader: bool = True
     #: It starts and ends together with other hosts.
     is_tied: bool = False
@@ -34,12 +42,17 @@ class Host:
     is_loosely_tied: bool = False
     #: The job has no other host, tied or not.
     is_only_host: bool = True
-    #: This job runs inside a training module, and so inside another job.
-    is_nested: bool = False
     expects_model: bool = False
-    #: Added to ``stop_grace``.
-    extra_grace: float = 0
+    #: The function that the job's one task calls, if it is such a job.
+    training_module: TrainingModule | None = None
+    #: This is the life cycle of one of that function's launches.
+    is_launch: bool = False
     mask: Mask = str
+
+    @property
+    def grace(self) -> float:
+        """The seconds that its tasks have to save. A launch ends first: it knows the reason."""
+        return self.settings.stop_grace + (2 if self.training_module else 0)
 
 
 @dataclass(eq=False)
@@ -52,6 +65,8 @@ class Child:
     began: float
     #: Becomes the ``phase`` of its failure.
     phase: str = "run"
+    #: Precedes each line. With None the output is passed on byte for byte.
+    tag: str | None = None
     pid: int | None = None
     exit_status: int | None = None
     #: What its own watcher has said of its end, and those of the Pythons below it.
@@ -104,9 +119,11 @@ class Finding:
 class Attempt:
     """Starts children, and turns the end of one into facts for the coordinator."""
 
-    def __init__(self, number: int, host: Host, reactor: Reactor, ids: Iterator[int]) -> None:
+    def __init__(
+        self, number: int, host: Host, machine: Machine, schedule: Schedule, ids: Iterator[int]
+    ) -> None:
         self.number = number
-        self.host = host
+        self.host, self.machine, self.schedule = host, machine, schedule
         self.plan = Plan()
         self.children: dict[int, Child] = {}
         self.failures: list[Failure] = []
@@ -116,9 +133,11 @@ class Attempt:
         self.explaining = 0
         self._failed_ranks: set[int | None] = set()
         self._notes = 0
-        self._reactor = reactor
         self._ids = ids
-        self._is_launched = False
+
+    @property
+    def now(self) -> float:
+        return self.schedule.now
 
     @property
     def has_peers(self) -> bool:
@@ -145,18 +164,15 @@ class Attempt:
         phase: str = "run",
         proxy: int | None = None,
     ) -> Child:
-        child = Child(next(self._ids), command, purpose, self._reactor.now, phase, connection=proxy)
+        child = Child(next(self._ids), command, purpose, self.now, phase, tag, connection=proxy)
         self.children[child.id] = child
-
-        def spawned(pid: int | Failure) -> None:
-            if isinstance(pid, Failure):
-                child.exit_status, child.is_settled = pid.exit_code, True
-                self.fail(pid)
-                return
+        pid = self.machine.spawn(child)
+        if isinstance(pid, Failure):
+            child.exit_status, child.is_settled = pid.exit_code, True
+            self.fail(pid)
+        else:
             child.pid = pid
             self.record(events.ProcessStarted, command.name, purpose.value, command.rank, pid)
-
-        self._reactor.ask(Spawn(child.id, command, purpose, tag, proxy), spawned)
         return child
 
     def exited(self, child: Child, status: int) -> None:
@@ -165,11 +181,6 @@ class Attempt:
             # One that has raised may have been killed only because it did not exit.
             meant = (child.was_killed and child.raised_status) or child.status
             self.record(events.ProcessEnded, child.pid, meant, child.was_killed)
-
-    def note_if_launched(self) -> None:
-        if not self._is_launched and all(child.pid for child in self.children.values()):
-            self._is_launched = True
-            self.record(events.TasksStarted)
 
     def examine(
         self,
@@ -180,18 +191,18 @@ class Attempt:
     ) -> None:
         """Has the exits below a child looked into, beside the loop and under a deadline."""
         lineages = [*child.lineages.values(), *([child.ended.lineage] if child.ended else [])]
-        query = Examine(
+        inquiry = Inquiry(
             child.id,
             child.pid,
             child.command.rank,
             child.exits.listed(),
             lineages,
             child.began,
-            self._reactor.now,
+            self.now,
             child.ended,
             top,
         )
-        self._reactor.ask_within(seconds, query, then)
+        self.machine.examine(inquiry, self.schedule.awaiting_within(seconds, then))
 
     def explain(
         self,
@@ -201,12 +212,13 @@ class Attempt:
         stop_signal: int | None = None,
         status: int | None = None,
     ) -> None:
+        """Gathers the facts of a child's failure, and words them."""
         top = self._exit_of(child, fault, stop_signal, child.status if status is None else status)
         known = [top, *(one for one in child.exits.listed() if one.has_failed)]
 
         def examined(exits: Sequence[Exit] | None) -> None:
             self.explaining -= 1
-            then(Finding(*explain(exits or [outline(one, self.host.mask) for one in known])))
+            then(self._finding(exits or [outline(one, self.host.mask) for one in known]))
 
         self.explaining += 1
         self.examine(child, examined, top)
@@ -218,10 +230,12 @@ class Attempt:
         stop_signal: int | None = None,
         status: int | None = None,
     ) -> None:
+        """Fails the attempt because of a child, once that has been looked into."""
         self.explain(child, lambda finding: self.fail(*finding.facts), fault, stop_signal, status)
 
     def fail(self, *facts: Fact) -> None:
-        failure, now = explain(facts)[0], self._reactor.now
+        """Tells the coordinator, which gives the verdict."""
+        failure, now = self._finding(facts).failure, self.now
         self.blamed.update(
             fact.pid for fact in facts if isinstance(fact, Exit) and not fact.is_overcome
         )
@@ -229,7 +243,7 @@ class Attempt:
             self.failures.append(failure)
             self.note(failure)
             sent = (fact.shifted(-now) if isinstance(fact, Exit) else fact for fact in facts)
-            self._reactor.send(Failed(tuple(sent)))
+            self.machine.send(Failed(tuple(sent)))
 
     def note(self, failure: Failure) -> None:
         """Puts a failure in the report. It need not end the job."""
@@ -249,7 +263,10 @@ class Attempt:
         return frozenset(rank for rank in ranks if rank is not None)
 
     def record(self, kind: Callable[..., events.Event], *fields: object) -> None:
-        self._reactor.do(AddEvent(kind(self._reactor.now, self.number, *fields)))
+        self.machine.record(kind(self.now, self.number, *fields))
+
+    def _finding(self, facts: Sequence[Fact]) -> Finding:
+        return Finding(*explain(facts, limit=self.host.conventions.longest_reason))
 
     def _exit_of(self, child: Child, fault: Fault, stop_signal: int | None, status: int) -> Exit:
         is_script, command = child.purpose in SCRIPTS, child.command
@@ -278,7 +295,7 @@ class Attempt:
             name="a rank" if is_hosted else command.name,
             status=status,
             began=child.began,
-            time=own.time if own.errors else self._reactor.now,
+            time=own.time if own.errors else self.now,
             children=(child.culprit,) if child.culprit else own.children,
             task=task,
         )

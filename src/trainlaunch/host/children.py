@@ -11,25 +11,30 @@ import sys
 import threading
 import time
 from functools import partial
-from typing import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Callable, Iterable, Mapping, Sequence
 
-from trainlaunch.host.actions import SCRIPTS, CleanUp, Examine, Purpose, Spawn
+from trainlaunch.host.attempt import Child
 from trainlaunch.host.control import ControlSocket
-from trainlaunch.host.events import Exited, LineMatched, ServiceReady
+from trainlaunch.host.interface import (
+    SCRIPTS,
+    Inquiry,
+    Purpose,
+)
 from trainlaunch.host.output import Output
-from trainlaunch.host.patterns import Patterns
-from trainlaunch.host.sampler import Sampler
 from trainlaunch.host.survey import Surveyor
-from trainlaunch.host.variables import Variables, rank_command
-from trainlaunch.model.arguments import unpassable
-from trainlaunch.model.environment import Environment
+from trainlaunch.host.variables import Variables
 from trainlaunch.model.errors import LaunchError
 from trainlaunch.model.facts import Exit
+from trainlaunch.model.hyperparameters import unpassable
 from trainlaunch.model.outcome import Failure, Kind
 from trainlaunch.model.plan import Command, Plan
 from trainlaunch.system import processes
 from trainlaunch.system.relay import Relay, finish_relays
-from trainlaunch.system.spawning import spawn
+from trainlaunch.system.spawning import Inheritance, spawn
+
+if TYPE_CHECKING:
+    from trainlaunch.host.machine import RealMachine
+    from trainlaunch.host.patterns import Patterns
 
 log = logging.getLogger("trainlaunch")
 
@@ -40,60 +45,61 @@ class Children:
     """One attempt's processes, with their control socket and their output."""
 
     def __init__(
-        self,
-        env: Environment,
-        variables: Variables,
-        mask: Callable[[str], str],
-        post: Callable[[object], None],
-        sampler: Sampler,
+        self, machine: RealMachine, variables: Variables, inheritance: Inheritance | None
     ) -> None:
         self.plan = Plan()
         self.variables = variables
         self.processes: dict[int, ChildProcess] = {}
-        self.control = ControlSocket(variables.address, post)
-        self.surveyor = Surveyor(env.current_host, variables.address, self.processes, self.control)
-        self._env, self._mask, self._post = env, mask, post
-        self._sampler = sampler
-        self._output = Output(env)
+        self.control = ControlSocket(variables.address, machine)
+        self._env, self._mask, self._sampler = machine.env, machine.mask, machine.sampler
+        self._post, self._lifecycle = machine.post, machine.lifecycle
+        self._inheritance = inheritance or Inheritance()
+        self._output = Output(machine.env, self._inheritance.streams)
         self._patterns: Patterns | None = None
         self._feeds: list[Callable[[bytes], None]] = []
+        self.surveyor = Surveyor(
+            machine.env.current_host, variables.address, self.processes, self.control
+        )
 
-    def spawn(self, order: Spawn) -> int:
-        command, descriptors, cpus = order.command, [], []
-        if order.proxy is not None:
-            proxy = self.control.callers.get(order.proxy)
+    def spawn(self, child: Child) -> int:
+        command, inheritance, descriptors = child.command, self._inheritance, []
+        if child.connection is not None:
+            proxy = self.control.clients.get(child.connection)
             if not (proxy and proxy.request and self.plan.ranks):
                 raise LaunchError(f"The engine gave rank {command.rank} up before it had started.")
-            descriptors, proxy.descriptors, cpus = proxy.descriptors, [], proxy.request.cpus
-            command = rank_command(
-                self.plan.ranks, self.variables.inherited, proxy.request.variables, descriptors
+            descriptors = self.control.take_descriptors(child.connection)
+            inheritance = inheritance.replace(cpus=proxy.request.cpus)
+            command = self.variables.rank_command(
+                self.plan.ranks, proxy.request.variables, descriptors
             ).replace(rank=command.rank)
 
-        def on_exit(child: ChildProcess, status: int) -> None:
-            self.control.catch_up(child.pid)
-            has_traceback = any(relay.evidence()[1] for relay in (child.stdout, child.stderr))
-            self._post(Exited(order.child, status, has_traceback))
+        def on_exit(process: ChildProcess, status: int) -> None:
+            self.control.catch_up(process.pid)
+            has_traceback = any(relay.evidence()[1] for relay in (process.stdout, process.stderr))
+            self._post(self._lifecycle.on_exited, child.id, status, has_traceback)
 
         settings = self._env.settings
-        if order.purpose in SCRIPTS or command.hosts_ranks:
+        if child.purpose in SCRIPTS or command.hosts_ranks:
             self._sampler.start()
             if not self._patterns and (settings.progress_pattern or settings.fail_pattern):
+                from trainlaunch.host.patterns import Patterns
+
                 self._patterns = Patterns(settings, self._env.variables, self._line_matched)
-        is_watched = order.purpose not in (Purpose.STEP, Purpose.ENGINE)
+        is_watched = child.purpose not in (Purpose.STEP, Purpose.ENGINE)
         try:
-            child = self.processes[order.child] = ChildProcess(
-                order,
+            process = self.processes[child.id] = ChildProcess(
+                child,
                 command,
-                self.variables.for_command(command, order.child, watched=is_watched),
+                self.variables.for_command(command, child.id, watched=is_watched),
                 on_exit=on_exit,
-                relay=partial(self._relay, order),
+                relay=partial(self._relay, child),
                 descriptors=descriptors,
-                cpus=cpus,
+                inheritance=inheritance,
             )
         finally:
             for descriptor in descriptors:
                 os.close(descriptor)
-        return child.pid
+        return process.pid
 
     def script_relays(self) -> list[Relay]:
         return _relays(child for child in list(self.processes.values()) if child.is_script)
@@ -117,17 +123,19 @@ class Children:
         if self._patterns:
             self._patterns.catch_up(_CATCH_UP_SECONDS)
 
-    def examine(self, query: Examine) -> list[Exit]:
+    def examine(self, inquiry: Inquiry) -> list[Exit]:
         # A job that succeeds with no crash below it never needs this.
         from trainlaunch.host.evidence import Examination
 
-        child, said = self.processes[query.child], self.control.step_failure
+        child, said = self.processes[inquiry.child], self.control.step_failure
         return Examination(
-            query, child, self._env, self.plan, self._sampler, self._mask, said
+            inquiry, child, self._env, self.plan, self._sampler, self._mask, said
         ).failures()
 
-    def clean_up(self, query: CleanUp, adopter: int | None) -> None:
-        """``adopter`` is the init process that orphans go to, if there is one."""
+    def clean_up(
+        self, adopter: int | None, *, is_patient: bool, failed_ranks: frozenset[int]
+    ) -> None:
+        """Kills all that is left. ``adopter`` is any init process that orphans go to."""
         # A filter that a shell script has left behind, such as tee, has a moment to finish.
         deadline = time.monotonic() + 0.2
         for relay in self.script_relays():
@@ -139,27 +147,22 @@ class Children:
         processes.sweep(self.variables.address, adopter)
         self.control.close()
         self.variables.close()
-        if lost := finish_relays(_relays(self.processes.values()), patient=query.patient):
+        if lost := finish_relays(_relays(self.processes.values()), patient=is_patient):
             log.warning("Nobody is reading the log. Up to %d bytes of output are lost", lost)
-        self._output.log_last_lines(query.failed_ranks)
-        for warning in query.warnings:
-            log.warning("%s", self._mask(warning))
+        self._output.log_last_lines(failed_ranks)
 
-    def _relay(self, order: Spawn, pipe: int, stream: str) -> Relay:
-        outlet, ready_text = self._output.outlet(order, stream), order.command.ready_text
-        if self._patterns and order.purpose in SCRIPTS:
-            self._feeds.append(partial(self._patterns.feed, len(self._feeds), order.command.rank))
+    def _relay(self, child: Child, pipe: int, stream: str) -> Relay:
+        outlet, ready_text = self._output.outlet(child, stream), child.command.ready_text
+        if self._patterns and child.purpose in SCRIPTS:
+            self._feeds.append(partial(self._patterns.feed, len(self._feeds), child.command.rank))
             return Relay(pipe, outlet, observe=self._feeds[-1])
-        on_ready = partial(self._post, ServiceReady(order.child))
+        on_ready = partial(self._post, self._lifecycle.on_service_ready, child.id)
         return Relay(pipe, outlet, (ready_text.encode(), on_ready) if ready_text else None)
 
     def _line_matched(self, line: str, rank: int | None) -> None:
         summary = f"this line matches fail_pattern: {self._mask(line).strip()[:800]}"
-        self._post(
-            LineMatched(
-                Failure(self._env.current_host, summary, rank=rank, phase="rule", kind=Kind.RULE)
-            )
-        )
+        failure = Failure(self._env.current_host, summary, rank=rank, phase="rule", kind=Kind.RULE)
+        self._post(self._lifecycle.on_line_matched, failure)
 
 
 def _relays(children: Iterable[ChildProcess]) -> list[Relay]:
@@ -171,17 +174,17 @@ class ChildProcess:
 
     def __init__(
         self,
-        order: Spawn,
+        child: Child,
         command: Command,
         variables: Mapping[str, str],
         *,
         on_exit: Callable[[ChildProcess, int], None],
         relay: Callable[[int, str], Relay],
         descriptors: Sequence[int] = (),
-        cpus: Sequence[int] = (),
+        inheritance: Inheritance,
     ) -> None:
         """``relay`` takes a pipe, and the name of its stream."""
-        self.command, self.purpose = command, order.purpose
+        self.command, self.purpose = command, child.purpose
         self.status_lost = False
         #: Once it has exited: the most bytes that it, or a process that it waited for, has held.
         self.peak_memory = 0
@@ -189,12 +192,12 @@ class ChildProcess:
         try:
             self._process, self.group = spawn(
                 command.argv,
-                cpus,
+                inheritance,
                 env=variables,
-                cwd=command.cwd,
+                cwd=command.cwd or inheritance.directory,
                 # A lone task may share our stdin, which lets a debugger work.
                 stdin=None
-                if order.purpose is Purpose.TASK and order.tag is None
+                if child.purpose is Purpose.TASK and child.tag is None
                 else subprocess.DEVNULL,
                 stdout=stdout_end,
                 stderr=stderr_end,
@@ -226,7 +229,7 @@ class ChildProcess:
                 os.kill(self.pid, number)
 
     def kill(self) -> None:
-        """It and its group. It may have left that."""
+        """Kills it and its group, which it may have left."""
         self.signal(signal.SIGKILL)
         try:
             # A process with the group's id would be a stranger, and so would its group.

@@ -17,11 +17,13 @@ import struct
 import threading
 import time
 from dataclasses import dataclass, field
-from typing import Callable, Iterable
+from typing import TYPE_CHECKING, Iterable
 
 from trainlaunch.diagnosis.tracebacks import CRASH_HEADER
-from trainlaunch.host.events import Disconnected, Received
 from trainlaunch.inject import control
+
+if TYPE_CHECKING:
+    from trainlaunch.host.machine import RealMachine
 
 log = logging.getLogger("trainlaunch")
 
@@ -32,7 +34,7 @@ _ids = itertools.count(1)
 
 
 @dataclass(eq=False)
-class Caller:
+class Client:
     """One connection to the control socket."""
 
     socket: socket.socket
@@ -40,7 +42,7 @@ class Caller:
     pid: int
     id: int = field(default_factory=lambda: next(_ids))
     unread: bytearray = field(default_factory=bytearray)
-    #: For a rank's proxy: its request, and the descriptors that came with it.
+    #: For a rank's proxy.
     request: control.RankRequest | None = None
     descriptors: list[int] = field(default_factory=list)
     #: For a Python: its latest answer, and what faulthandler has written.
@@ -49,13 +51,13 @@ class Caller:
 
 
 class ControlSocket:
-    """Reads the callers' messages in a thread of its own, and posts them to the loop."""
+    """Reads the clients' messages in a thread of its own, and posts them to the loop."""
 
-    def __init__(self, address: str, post: Callable[[Received | Disconnected], None]) -> None:
-        self.callers: dict[int, Caller] = {}
+    def __init__(self, address: str, machine: RealMachine) -> None:
+        self.clients: dict[int, Client] = {}
         #: What the step that is running has said of its failure.
         self.step_failure: control.StepFailed | None = None
-        self._post = post
+        self._post, self._lifecycle = machine.post, machine.lifecycle
         self._is_private = address.startswith("/")
         if self._is_private:
             with contextlib.suppress(FileNotFoundError):
@@ -93,36 +95,44 @@ class ControlSocket:
                 if not (self._is_open and self._read_ready()):
                     break
             if self._is_open:
-                for caller in list(self.callers.values()):
-                    if caller.pid == ended:
-                        self._hang_up(caller)
+                for client in list(self.clients.values()):
+                    if client.pid == ended:
+                        self._hang_up(client)
 
     def answer(self, connection: int, data: bytes) -> None:
         with self._changed, contextlib.suppress(KeyError, OSError):
-            self.callers[connection].socket.send(data, control.NO_SIGNAL)
+            self.clients[connection].socket.send(data, control.NO_SIGNAL)
+
+    def take_descriptors(self, connection: int) -> list[int]:
+        """Hands over the descriptors that a client has sent."""
+        with self._changed:
+            if not (client := self.clients.get(connection)):
+                return []
+            descriptors, client.descriptors = client.descriptors, []
+            return descriptors
 
     def describe(
         self, connections: Iterable[int], seconds: float
     ) -> dict[int, control.PythonState]:
         """Asks Pythons for their state, and gives the answers that come in that time."""
         with self._changed:
-            asked = [self.callers[c] for c in connections if c in self.callers]
-            for caller in asked:
-                caller.state = None
-                self.answer(caller.id, control.DESCRIBE)
+            asked = [self.clients[c] for c in connections if c in self.clients]
+            for client in asked:
+                client.state = None
+                self.answer(client.id, control.DESCRIBE)
             self._changed.wait_for(
-                lambda: all(caller.state or caller.id not in self.callers for caller in asked),
+                lambda: all(client.state or client.id not in self.clients for client in asked),
                 seconds,
             )
-            return {caller.id: caller.state for caller in asked if caller.state}
+            return {client.id: client.state for client in asked if client.state}
 
     def take_dump(self, connection: int) -> str:
         """The stacks that faulthandler has written on SIGURG."""
         with self._changed:
-            caller = self.callers.get(connection)
-            if not caller or CRASH_HEADER in caller.dump:
+            client = self.clients.get(connection)
+            if not client or CRASH_HEADER in client.dump:
                 return ""
-            dump, caller.dump = caller.dump, ""
+            dump, client.dump = client.dump, ""
             return dump
 
     def _serve(self) -> None:
@@ -131,11 +141,11 @@ class ControlSocket:
             with self._changed:
                 is_stuck = self._is_open and not self._read_ready()
             if is_stuck:
-                # Out of descriptors, most likely. The caller waits in the backlog until we are not.
+                # Out of descriptors, most likely. The client waits in the backlog until we are not.
                 time.sleep(0.01)
         with self._changed:
-            for caller in list(self.callers.values()):
-                self._drop(caller)
+            for client in list(self.clients.values()):
+                self._drop(client)
         for resource_ in (self._listener, self._woken, self._selector):
             resource_.close()
 
@@ -144,93 +154,93 @@ class ControlSocket:
         ready = [key.data for key, _ in self._selector.select(0) if key.data]
         # A child that calls in to report its crash has done so before its parent speaks of it.
         new = list(itertools.takewhile(bool, (self._accept() for _ in range(_MOST_AT_ONCE))))
-        for caller in (*new, *ready):
-            if caller and caller.id in self.callers:
-                self._read(caller)
+        for client in (*new, *ready):
+            if client and client.id in self.clients:
+                self._read(client)
         self._changed.notify_all()
         return bool(new or ready)
 
-    def _accept(self) -> Caller | None:
+    def _accept(self) -> Client | None:
         try:
             accepted, _ = self._listener.accept()
         except OSError:
             return None
         pid, user = _credentials(accepted)
-        caller = Caller(accepted, pid)
+        client = Client(accepted, pid)
         if self._is_private or user == os.geteuid():
             accepted.setblocking(False)
-            self.callers[caller.id] = caller
-            self._selector.register(accepted, selectors.EVENT_READ, caller)
+            self.clients[client.id] = client
+            self._selector.register(accepted, selectors.EVENT_READ, client)
         else:
             accepted.close()
-        return caller
+        return client
 
-    def _read(self, caller: Caller) -> None:
+    def _read(self, client: Client) -> None:
         flags = getattr(socket, "MSG_CMSG_CLOEXEC", 0)
         try:
-            data, rights, _, _ = caller.socket.recvmsg(1 << 18, socket.CMSG_SPACE(4), flags)
+            data, rights, _, _ = client.socket.recvmsg(1 << 18, socket.CMSG_SPACE(4), flags)
         except BlockingIOError:
             return
         except OSError:
             data, rights = b"", []
-        caller.descriptors += [struct.unpack("i", packed)[0] for _, _, packed in rights]
-        caller.unread += data
+        client.descriptors += [struct.unpack("i", packed)[0] for _, _, packed in rights]
+        client.unread += data
         lines = []
         if b"\n" in data:
-            *lines, caller.unread = caller.unread.split(b"\n")
+            *lines, client.unread = client.unread.split(b"\n")
         try:
-            is_welcome = all(self._hear(caller, line.decode(errors="replace")) for line in lines)
+            is_welcome = all(self._hear(client, line.decode(errors="replace")) for line in lines)
         except (KeyError, SyntaxError, TypeError, ValueError) as error:
             log.error("A message on the control socket cannot be read: %r", error)
             is_welcome = False
-        if not (data and is_welcome) or len(caller.unread) > _LONGEST_MESSAGE:
-            self._hang_up(caller)
+        if not (data and is_welcome) or len(client.unread) > _LONGEST_MESSAGE:
+            self._hang_up(client)
 
-    def _hear(self, caller: Caller, line: str) -> bool:
-        """False if this caller is not welcome."""
+    def _hear(self, client: Client, line: str) -> bool:
+        """False if this client is not welcome."""
         if not line.startswith("('"):
-            caller.dump = f"{caller.dump}{line}\n"[-_LONGEST_DUMP:]
+            client.dump = f"{client.dump}{line}\n"[-_LONGEST_DUMP:]
             return True
         kind, fields = ast.literal_eval(line)
         message = _KINDS[kind](**fields)
         if isinstance(message, control.PythonState):
-            caller.state = message
+            client.state = message
         elif isinstance(message, control.StepFailed):
             self.step_failure = message
-        elif isinstance(message, control.PythonStarted) and not self._has_room_for(caller, message):
+        elif isinstance(message, control.PythonStarted) and not self._has_room_for(client, message):
             return False
         else:
             if isinstance(message, control.RankRequest):
-                caller.request = message
-            self._post(Received(caller.id, message))
+                client.request = message
+            self._post(self._lifecycle.on_control_message, client.id, message)
         return True
 
-    def _has_room_for(self, caller: Caller, started: control.PythonStarted) -> bool:
+    def _has_room_for(self, client: Client, started: control.PythonStarted) -> bool:
         # In a PID namespace of its own, its process ids would name other processes here.
-        if caller.pid not in (0, started.lineage[0]["pid"]):
+        if client.pid not in (0, started.lineage[0]["pid"]):
             return False
         # A host can have thousands of workers, and the ranks need our descriptors more.
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        return started.is_from_start or not len(self.callers) > limit // 4 > 0
+        return started.is_from_start or not len(self.clients) > limit // 4 > 0
 
-    def _hang_up(self, caller: Caller) -> None:
-        self._drop(caller)
-        _, header, crash = caller.dump.partition(CRASH_HEADER)
-        self._post(Disconnected(caller.id, header + crash))
+    def _hang_up(self, client: Client) -> None:
+        self._drop(client)
+        _, header, crash = client.dump.partition(CRASH_HEADER)
+        self._post(self._lifecycle.on_disconnected, client.id, header + crash)
 
-    def _drop(self, caller: Caller) -> None:
-        del self.callers[caller.id]
-        self._selector.unregister(caller.socket)
-        # Without shutdown, a process that a library's caller has forked would keep it alive.
+    def _drop(self, client: Client) -> None:
+        del self.clients[client.id]
+        self._selector.unregister(client.socket)
+        # Without shutdown, a process that a library's client has forked would keep it alive.
         with contextlib.suppress(OSError):
-            caller.socket.shutdown(socket.SHUT_RDWR)
-        caller.socket.close()
-        while caller.descriptors:
-            os.close(caller.descriptors.pop())
+            client.socket.shutdown(socket.SHUT_RDWR)
+        client.socket.close()
+        while client.descriptors:
+            os.close(client.descriptors.pop())
 
 
 def _credentials(connection: socket.socket) -> tuple[int, int]:
-    """The caller's process id and user."""
+    """The client's process id and user."""
     if not hasattr(socket, "SO_PEERCRED"):
         return 0, -1
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import logging
 
 from trainlaunch.cluster.messages import Left, Retried
-from trainlaunch.diagnosis.statuses import exit_code
-from trainlaunch.host.actions import Answer, Kill, Purpose, Reactor
 from trainlaunch.host.attempt import Attempt, Child, Finding
+from trainlaunch.host.interface import (
+    Purpose,
+)
 from trainlaunch.inject.control import RankRequest
 from trainlaunch.model.facts import Fault
-from trainlaunch.model.outcome import Failure
+from trainlaunch.model.outcome import Failure, exit_code
 from trainlaunch.model.plan import Ranks
 
 #: How long an engine may outlast the last of its ranks.
@@ -20,9 +21,10 @@ LINGER_SECONDS = 30
 class Engine:
     """Starts the ranks that the engine asks for, and tells it how they have ended."""
 
-    def __init__(self, planned: Ranks, attempt: Attempt, reactor: Reactor) -> None:
+    def __init__(self, planned: Ranks, attempt: Attempt) -> None:
         self._planned = planned
-        self._attempt, self._reactor = attempt, reactor
+        self._attempt = attempt
+        self._machine, self._schedule = attempt.machine, attempt.schedule
         #: This host should get ranks, and has not had its first.
         self.ranks_missing = planned.required
         self.world_size = 1
@@ -36,15 +38,15 @@ class Engine:
     def start(self) -> None:
         if self._planned.engine:
             self._child = self._attempt.spawn(self._planned.engine, Purpose.ENGINE, tag="")
-        self._reactor.after(self._attempt.host.settings.join_timeout, "ranks", self._give_up)
+        self._schedule.after(self._attempt.host.settings.join_timeout, "ranks", self._give_up)
 
     def start_rank(self, connection: int, request: RankRequest) -> None:
         planned, host = self._planned, self._attempt.host.name
         rank = int(request.variables[planned.rank_variable])
         if rank in self._ever_started:
             self._ever_started.clear()
-            self._reactor.cancel("engine")
-            self._reactor.send(Retried(self._finding.failure if self._finding else None))
+            self._schedule.cancel("engine")
+            self._machine.send(Retried(self._finding.failure if self._finding else None))
             self._finding = None
         self._ever_started.add(rank)
         self.ranks.add(rank)
@@ -63,16 +65,16 @@ class Engine:
             self.ranks.discard(child.command.rank)
             self._attempt.explain(child, self._note, status=status)
             # It may have raised and be stuck, and must not meet its successor.
-            self._reactor.do(Kill(child.id))
+            self._machine.kill(child.id)
         else:
-            self._reactor.send(Left(child.command.name, child.command.rank, self.world_size))
-        self._reactor.do(Answer(child.connection, exit_code(status) or has_failed))
+            self._machine.send(Left(child.command.name, child.command.rank, self.world_size))
+        self._machine.answer(child.connection, exit_code(status) or has_failed)
 
     def rank_abandoned(self, child: Child) -> None:
         if self._planned.restarts:
             child.is_settled = child.was_killed = True
             self.ranks.discard(child.command.rank)
-            self._reactor.do(Kill(child.id))
+            self._machine.kill(child.id)
         else:
             # MPICH can give ranks up and then go on waiting, or even exit 0.
             self._attempt.blame(child, Fault.ABANDONED)
@@ -87,12 +89,12 @@ class Engine:
 
     def all_ranks_left(self) -> None:
         if not self._planned.engine_works_on:
-            self._reactor.after(LINGER_SECONDS, "engine", self._end_lingering)
+            self._schedule.after(LINGER_SECONDS, "engine", self._end_lingering)
 
     def _end_lingering(self) -> None:
         child = self._child
         if child and not child.is_settled and not self._attempt.running(Purpose.RANK):
-            self._reactor.log(
+            self._machine.log(
                 logging.WARNING,
                 f"Every rank has exited 0, but {child.command.name} is still running "
                 f"{LINGER_SECONDS} s later. Ending it",
@@ -103,7 +105,7 @@ class Engine:
     def _note(self, finding: Finding) -> None:
         self._attempt.note(finding.failure)
         text = f"The engine may restart after this failure: {finding.failure.reason}"
-        self._reactor.log(logging.WARNING, text)
+        self._machine.log(logging.WARNING, text)
         if not self._finding or finding.failure.doubt < self._finding.failure.doubt:
             self._finding = finding
 
@@ -112,6 +114,6 @@ class Engine:
         if self.ranks_missing:
             summary = (
                 f"its ranks were not started within {host.settings.join_timeout:g} s "
-                "(join_timeout). Check that the security group admits its own members on all ports."
+                f"(join_timeout). Check that {host.conventions.open_firewall} on all ports."
             )
             self._attempt.fail(Failure(host.name, summary))

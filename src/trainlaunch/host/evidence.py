@@ -16,20 +16,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Callable, Iterator, Sequence
 
 from trainlaunch.diagnosis import ray_errors, tracebacks
-from trainlaunch.diagnosis.hints import Situation, hint_for
+from trainlaunch.diagnosis.hints import Situation, hint_for, hints_with
 from trainlaunch.diagnosis.main_work import looks_like_a_model
+from trainlaunch.diagnosis.report import read_own_reason
 from trainlaunch.diagnosis.resources import full_disk, memory_line
 from trainlaunch.diagnosis.signatures import doubt_of, signs_of
-from trainlaunch.diagnosis.statuses import crash_signal, exit_code
 from trainlaunch.diagnosis.wording import outline
-from trainlaunch.host.actions import Examine
 from trainlaunch.host.exits import appraised, with_children
+from trainlaunch.host.interface import (
+    Inquiry,
+)
 from trainlaunch.host.sampler import Sampler, task_name
 from trainlaunch.inject import SHELLS
 from trainlaunch.inject.control import StepFailed
 from trainlaunch.model.environment import Environment
 from trainlaunch.model.facts import ChildReport, Error, Exit, Fault, Frame, Process, Role, Task
-from trainlaunch.model.outcome import Sign
+from trainlaunch.model.outcome import Sign, crash_signal, exit_code
 from trainlaunch.model.plan import Plan
 from trainlaunch.system.memory import memory_limit
 
@@ -68,7 +70,7 @@ class Examination:
 
     def __init__(
         self,
-        query: Examine,
+        inquiry: Inquiry,
         child: ChildProcess,
         env: Environment,
         plan: Plan,
@@ -77,7 +79,7 @@ class Examination:
         step_failure: StepFailed | None,
     ) -> None:
         self._step_failure = step_failure
-        self._query, self._child, self._env, self._plan = query, child, env, plan
+        self._inquiry, self._child, self._env, self._plan = inquiry, child, env, plan
         self._sampler, self._mask = sampler, mask
         self._directory = child.command.cwd or env.code_dir
         self._read_program = functools.lru_cache(maxsize=None)(self._program_of)
@@ -88,20 +90,20 @@ class Examination:
         printed_at = (child.stderr if err[1] else child.stdout).traceback_at
         last_output = max(child.stdout.last_read, child.stderr.last_read)
         self._has_gone_on = bool(self._traceback) and last_output - printed_at > _GONE_ON_SECONDS
-        self._printed_at = query.now - (time.monotonic() - printed_at)
+        self._printed_at = inquiry.now - (time.monotonic() - printed_at)
 
     def failures(self) -> list[Exit]:
         """The child's own exit first, if it has failed, and then the failures below it."""
-        query = self._query
+        inquiry = self._inquiry
         below = appraised(
-            query.replace(exits=list(map(self._with_memory, query.exits))),
+            inquiry.replace(exits=list(map(self._with_memory, inquiry.exits))),
             self._read_program,
             entry=self._entry_point(),
             saved_at=self._saved_at(),
             model_is_here=len(self._env.hosts) == 1,
         )
         below += self._printed_by_multiprocessing(below)
-        found = [*([self._with_memory(query.top)] if query.top else []), *below]
+        found = [*([self._with_memory(inquiry.top)] if inquiry.top else []), *below]
         found = [with_children(one, below, self._read_program) for one in found]
         found = [self._with_output(one, one.task, below) if one.task else one for one in found]
         return [outline(self._with_context(one), self._mask) for one in found]
@@ -150,7 +152,7 @@ class Examination:
             return ended
         name = task_name(self._child.command.name, ended.rank)
         return ended.replace(
-            out_of_memory=self._sampler.has_counted_a_kill(self._query.now - ended.time),
+            out_of_memory=self._sampler.has_counted_a_kill(self._inquiry.now - ended.time),
             memory=memory_line(
                 self._sampler.samples, name, self._child.peak_memory, memory_limit()
             ),
@@ -167,9 +169,9 @@ class Examination:
         known = [self._mask(one.errors[0].text) for one in reported if one.errors]
         if not error or any(text.startswith(error.text) for text in known):
             return []
-        top = self._query.top
+        top = self._inquiry.top
         ended = Exit(self._env.current_host, "a process", _PRINTED, 1, Role.HELPER, errors=(error,))
-        at = min(self._printed_at, top.time if top else self._query.now)
+        at = min(self._printed_at, top.time if top else self._inquiry.now)
         return [ended.replace(ancestors=(self._child.pid,), began=at, time=at)]
 
     def _with_output(self, top: Exit, task: Task, below: Sequence[Exit]) -> Exit:
@@ -184,8 +186,7 @@ class Examination:
             lines += tracebacks.plain_lines(self._stdout)[-3:]
         task = task.replace(output=tuple(lines))
         if task.is_script:
-            env = self._env
-            task = task.replace(own_reason=env.platform.results(env.variables).own_reason())
+            task = task.replace(own_reason=read_own_reason(self._env.conventions.failure_file))
         elif task.phase != "run":
             said = self._step_failure
             explanation = said.cause if said else "".join(lines[-1:])
@@ -222,7 +223,7 @@ class Examination:
         is_fatal = status == 1 and not is_watched
         is_reported = any(
             chain[0].text[:200] in self._mask(error.text)
-            for one in self._query.exits
+            for one in self._inquiry.exits
             for error in one.errors
         ) or bool(tracebacks.error_of_a_process(self._traceback))
         return (
@@ -250,6 +251,7 @@ class Examination:
         is_step = ended.task and ended.task.phase != "run"
         causes = "".join(f"\nCaused by {error.text[:1000]}" for error in errors[1:][-1:])
         directory = ended.lineage[0].directory if ended.lineage else self._directory
+        hints = hints_with(self._env.conventions)
         is_suspected = Sign.NO_ROOM in signs or crash_signal(ended.status) == signal.SIGBUS
         return ended.replace(
             errors=tuple(e.replace(frames=self._with_source(e.frames, directory)) for e in errors)
@@ -257,7 +259,7 @@ class Examination:
             crash_frames=self._with_source(ended.crash_frames, directory),
             last_words=tuple(last_words),
             signs=() if is_step else signs,
-            hint=ended.hint if is_step else hint_for(said + causes, self._situation),
+            hint=ended.hint if is_step else hint_for(said + causes, self._situation, hints),
             full_disk=full_disk(self._sampler.samples, self._disks, is_suspected=is_suspected),
         )
 

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Iterable, Sequence
 
 from trainlaunch.diagnosis.cause import AT_ONCE_SECONDS, LAUNCHER_SECONDS
 from trainlaunch.diagnosis.main_work import with_verdicts
-from trainlaunch.host.actions import Examine
+from trainlaunch.host.interface import (
+    Inquiry,
+)
 from trainlaunch.host.table import ProcessTable
 from trainlaunch.model.facts import ChildReport, Exit, Process, Role
 
@@ -85,7 +87,7 @@ class Family:
 
 
 def appraised(
-    query: Examine,
+    inquiry: Inquiry,
     read: ReadProgram,
     *,
     entry: Process | None = None,
@@ -96,15 +98,17 @@ def appraised(
 
     ``entry`` is the entry point, if that runs on another host and has started them over SSH.
     """
-    family = Family([*(one.lineage for one in query.exits), *query.lineages], query.pid, query.rank)
-    placed = map(family.placed, query.exits)
+    family = Family(
+        [*(one.lineage for one in inquiry.exits), *inquiry.lineages], inquiry.pid, inquiry.rank
+    )
+    placed = map(family.placed, inquiry.exits)
     exits = [_with_handlings(one, family, read, entry) if one.has_failed else one for one in placed]
     # The child's own program may have succeeded in spite of what is below it.
-    own = [query.own] if query.own else []
+    own = [inquiry.own] if inquiry.own else []
     judged = with_verdicts(
-        [*exits, *own], query.began, query.now, saved_at, model_is_here=model_is_here
+        [*exits, *own], inquiry.began, inquiry.now, saved_at, model_is_here=model_is_here
     )
-    return [one for one in judged if one.pid != query.pid]
+    return [one for one in judged if one.pid != inquiry.pid]
 
 
 def _with_handlings(ended: Exit, family: Family, read: ReadProgram, entry: Process | None) -> Exit:

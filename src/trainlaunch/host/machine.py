@@ -1,43 +1,47 @@
-"""The loop around the policy, and the executor that carries its actions out.
+"""The loop, and the machine that does what the life cycle decides.
 
-The loop decides nothing. Whatever may take long goes to a thread, so that a stop never waits.
+Neither decides anything. Whatever may take long goes to a thread, so that a stop never waits.
 """
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import logging
 import os
 import queue
 import signal
 import time
-import traceback
 from functools import partial
-from typing import Any, Callable, Protocol, Sequence
+from typing import TYPE_CHECKING, Callable, Mapping, Protocol, Sequence, TypeVar
 
-import psutil
-
-from trainlaunch.cluster.link import Link
-from trainlaunch.cluster.messages import Member
-from trainlaunch.diagnosis import stacks
-from trainlaunch.host import actions as do
 from trainlaunch.host.children import Children
-from trainlaunch.host.events import Begin, Errored, Reply, Tick
-from trainlaunch.host.lifecycle import HostPolicy
+from trainlaunch.host.interface import Inquiry, OutputTimes, Planned, Watched
+from trainlaunch.host.lifecycle import Lifecycle
 from trainlaunch.host.sampler import Sampler
-from trainlaunch.host.variables import Variables
-from trainlaunch.inject import ROOT_VARIABLE, control, procfs
-from trainlaunch.model.environment import Environment
-from trainlaunch.model.errors import LaunchError
-from trainlaunch.model.events import Event
-from trainlaunch.model.facts import Exit, Process
+from trainlaunch.inject import procfs
 from trainlaunch.model.outcome import Failure, Outcome
-from trainlaunch.model.plan import Command
 from trainlaunch.system import processes
-from trainlaunch.system.threads import run_beside
+from trainlaunch.system.spawning import run_beside
+
+if TYPE_CHECKING:
+    import psutil
+
+    from trainlaunch.cluster.link import CoordinatorLine, Deliver
+    from trainlaunch.cluster.messages import Inspect, Member, ToCoordinator
+    from trainlaunch.diagnosis.stacks import Inspection
+    from trainlaunch.host.attempt import Child, Host
+    from trainlaunch.host.pythons import Python
+    from trainlaunch.host.variables import Variables
+    from trainlaunch.inject.control import LaunchRequested
+    from trainlaunch.model.environment import Environment
+    from trainlaunch.model.events import Event
+    from trainlaunch.model.facts import Exit, Process
+    from trainlaunch.model.plan import Command, Step
+    from trainlaunch.system.spawning import Inheritance
 
 log = logging.getLogger("trainlaunch")
+
+T = TypeVar("T")
 
 # Python runs signal handlers only in the main thread, and only once that wakes.
 _TICK_SECONDS = 0.5
@@ -45,54 +49,40 @@ _TICK_SECONDS = 0.5
 _POLL_SECONDS = 0.02
 
 
-class Performer(Protocol):
-    """What the loop needs of an executor."""
+class Loop:
+    """Makes the calls that other threads post, one at a time, and keeps the life cycles' time."""
 
-    @property
-    def tick_seconds(self) -> float: ...
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self.calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._clock = clock
+        #: Added to the clock, it gives a time of day that never jumps.
+        self.epoch = time.time() - clock()
 
-    def perform(self, action: do.Action) -> list[object]: ...
+    def now(self) -> float:
+        return self.epoch + self._clock()
 
-    def tick(self, epoch: float) -> Tick: ...
-
-
-class Events(Protocol):
-    """The queue that the loop reads."""
-
-    def get(self, *, timeout: float) -> object: ...
-
-
-def run_host(
-    policy: HostPolicy,
-    events: Events,
-    executor: Performer,
-    clock: Callable[[], float] = time.monotonic,
-) -> Outcome:
-    # The policy's time reads as the time of day, but never jumps.
-    epoch = time.time() - clock()
-    due: collections.deque[object] = collections.deque([Begin()])
-    while True:
-        while due:
-            now = epoch + clock()
-            for action in policy.handle(due.popleft(), now):
-                if isinstance(action, do.Finish):
-                    return action.outcome
-                due += executor.perform(action)
-        patience = min(executor.tick_seconds, policy.next_deadline - epoch - clock())
-        with contextlib.suppress(queue.Empty):
-            due.append(events.get(timeout=max(0, patience)))
-        # First, so that no event is judged on stale news of the output.
-        due.appendleft(executor.tick(epoch))
+    def run(self, machine: RealMachine) -> Outcome:
+        machine.lifecycle.step(self.now(), machine.lifecycle.on_begin)
+        while not machine.lifecycle.outcome:
+            machines, call = [*machine.launches, machine], None
+            due = min(one.lifecycle.next_deadline for one in machines)
+            patience = min(due - self.now(), *(one.tick_seconds for one in machines))
+            with contextlib.suppress(queue.Empty):
+                call = self.calls.get(timeout=max(0, patience))
+            # First, so that nothing is judged on stale news of the output.
+            for one in machines:
+                one.lifecycle.step(self.now(), one.lifecycle.on_tick, one.tick())
+            if call:
+                call()
+        return machine.lifecycle.outcome
 
 
 class Preparation(Protocol):
-    """One attempt's way from the Environment to a Plan."""
+    """One attempt's way from the Environment to a Plan. ``job/preparation.py`` goes it."""
 
     variables: Variables
-    #: The part of the job that an error now belongs to.
-    phase: str
 
-    def advance(self) -> do.Step | do.Planned: ...
+    def advance(self) -> Step | Planned | Failure: ...
 
     def waiting_for(self) -> str: ...
 
@@ -103,116 +93,289 @@ class Preparation(Protocol):
     def close(self) -> None: ...
 
 
-class Executor:
-    """Does to this machine what the policy asks, and reports back in events."""
+class RealMachine:
+    """The ``Machine`` of a real host. ``interface.py`` says what each method is for."""
 
     def __init__(
         self,
         env: Environment,
-        link: Link,
+        host: Host,
+        loop: Loop,
         *,
+        join: Callable[[Deliver], CoordinatorLine],
         prepare: Callable[[int], Preparation],
-        post: Callable[[object], None],
-        mask: Callable[[str], str],
         on_event: Callable[[Event], None],
-        init: int | None,
+        init: int | None = None,
+        sampler: Sampler | None = None,
+        inheritance: Inheritance | None = None,
     ) -> None:
         """``prepare`` takes the attempt's number. ``init`` is the process that adopts orphans."""
-        self._env, self._link, self._prepare, self._post = env, link, prepare, post
-        self._mask, self._init = mask, init
+        self.env, self.loop, self.mask = env, loop, host.mask
+        self.lifecycle: Lifecycle = Lifecycle(host, self)
+        self.sampler: Sampler = sampler or Sampler(env, self._tasks)
+        self.record = on_event
+        self.attempt = 0
+        #: The machines of a training module's launches, and what makes one from its request.
+        self.launches: list[RealMachine] = []
+        self.make_launch: Callable[[bytes, list[int]], RealMachine] | None = None
+        #: Called once the life cycle has finished.
+        self.on_finished: Callable[[Outcome], None] = lambda _: None
+        self._prepare, self._init, self._inheritance = prepare, init, inheritance
         self._preparation: Preparation | None = None
         self._current: Children | None = None
-        self.sampler = Sampler(env, self._tasks)
-        #: For each open AwaitExit: the processes that are left, and the statuses so far.
-        self._waits: dict[int, tuple[list[psutil.Process], dict[int, int]]] = {}
+        #: For each open ``await_exit``: the processes that are left, and the statuses so far.
+        self._waits: dict[Callable[..., None], tuple[list[psutil.Process], dict[int, int]]] = {}
         self._is_stopping = False
-        self._actions: dict[type, Callable[[Any], object]] = {
-            do.Send: lambda action: link.send(action.message),
-            do.TellOuterJob: self._tell_outer_job,
-            do.Signal: self._signal,
-            do.Terminate: lambda action: self._tell_child(action.child, lambda c: c.signal(15)),
-            do.Kill: lambda action: self._tell_child(action.child, lambda c: c.kill()),
-            do.Answer: lambda a: self._children.control.answer(a.connection, bytes([a.status])),
-            do.AuthorizeKey: lambda action: self._prepared.authorize(action.key),
-            do.ConfigureSsh: lambda action: self._prepared.configure_ssh(action.members),
-            do.Log: lambda action: log.log(action.level, "%s", mask(action.text)),
-            do.LogWait: self._log_wait,
-            do.LogSilence: lambda action: run_beside("usage", partial(self._log_silence, action)),
-            do.LogSlowExit: lambda action: run_beside("exit", partial(self._log_slow_exit, action)),
-            do.AddEvent: lambda action: on_event(action.event),
-        }
-        self._quick_queries: dict[type, Callable[[Any], object]] = {
-            do.HasModel: lambda _: any(
-                files for _, _, files in os.walk(env.model_dir, followlinks=True)
-            ),
-            do.Spawn: lambda order: self._children.spawn(order),
-        }
-        self._slow_queries: dict[type, Callable[[Any], object]] = {
-            do.Prepare: self._advance,
-            do.Survey: self._survey,
-            do.Examine: self._examine,
-            do.TakeStacks: self._take_stacks,
-            do.CatchUp: lambda _: self._children.catch_up(),
-            do.CleanUp: self.clean_up,
-        }
+        self.link = join(partial(self.post, self.lifecycle.on_message))
 
-    def perform(self, action: do.Action) -> list[object]:
-        """Returns the events that follow at once. Others are posted."""
-        try:
-            if not isinstance(action, do.Request):
-                self._actions[type(action)](action)
-                return []
-            query = action.query
-            if type(query) in self._quick_queries:
-                return [Reply(action.id, self._answer(query))]
-            if isinstance(query, do.AwaitExit):
-                self._waits[action.id] = self._known(query.pids), {}
-                self._poll_waits()
-                return []
-            if isinstance(query, do.Prepare) and not self._preparation:
-                self._preparation = self._prepare(query.attempt)
-                variables = self._preparation.variables
-                self._current = Children(self._env, variables, self._mask, self._post, self.sampler)
-            run_beside(type(query).__name__, lambda: self._reply_later(action))
-            return []
-        except Exception as error:
-            return [Errored(self._failure(error))]
+    def post(self, happen: Callable[..., None], *arguments: object) -> None:
+        """Has the loop call a method of the life cycle. Safe in any thread or signal handler."""
+
+        def call() -> None:
+            was_running = not self.lifecycle.outcome
+            self.lifecycle.step(self.loop.now(), happen, *arguments)
+            if was_running and self.lifecycle.outcome:
+                self.on_finished(self.lifecycle.outcome)
+
+        self.loop.calls.put(call)
 
     @property
     def tick_seconds(self) -> float:
         return _POLL_SECONDS if self._waits else _TICK_SECONDS
 
-    def tick(self, epoch: float) -> Tick:
-        """``epoch`` is added to times on the clock of ``time.monotonic``."""
-        children = self._current
-        if not children:
-            return Tick()
+    def tick(self) -> OutputTimes:
+        """Looks at the awaited processes, and at the output of the script wherever that runs."""
         self._poll_waits()
-        relays = children.script_relays()
+        everyone = self._all_children()
+        relays = [relay for children in everyone for relay in children.script_relays()]
         if self._is_stopping:
             for relay in relays:
                 # A log that nobody reads must not keep the script from saving.
                 relay.make_room()
-        return Tick(
-            epoch + max((relay.last_output for relay in relays), default=0),
-            epoch + children.last_progress,
+        return OutputTimes(
+            self.loop.epoch + max((relay.last_output for relay in relays), default=0),
+            self.loop.epoch + max((children.last_progress for children in everyone), default=0),
             any(relay.is_blocked for relay in relays),
         )
 
     def close(self) -> None:
+        """Leaves nothing behind, even if the loop has ended with an error."""
         self.sampler.close()
-        self.clean_up(do.CleanUp(patient=False))
+        for machine in (*self.launches, self):
+            machine._clean_up(is_patient=False)
 
-    def clean_up(self, query: do.CleanUp) -> None:
-        children, preparation = self._current, self._preparation
+    # Words.
+
+    def send(self, message: ToCoordinator) -> None:
+        self.link.send(message)
+
+    def log(self, level: int, text: str) -> None:
+        log.log(level, "%s", self.mask(text))
+
+    def log_wait(self, seconds: float, awaited: str) -> None:
+        preparing = self._preparation.waiting_for() if self._preparation else ""
+        awaited = awaited or preparing or self.link.waiting_for()
+        log.info("Waiting for %s (%d s so far)", awaited, seconds)
+
+    def log_silence(self, seconds: float) -> None:
+        addresses = [children.variables.address for children in self._all_children()]
+
+        def measure() -> None:
+            found = [process for address in addresses for process in processes.marked(address)]
+            cores, memory = processes.usage(found)
+            log.info(
+                "No output for %d s. The job's processes here use %d%% of a core and %d MB of "
+                "memory",
+                *(seconds, 100 * cores, memory / 1e6),
+            )
+
+        run_beside("usage", measure)
+
+    def log_slow_exit(self, python: Python, seconds: float) -> None:
+        assert python.ended and python.finished
+        children, watched, name = self._children, python.watched, python.ended.name
+        verb = "failed" if python.has_failed else "finished"
+        has_threads = python.finished.has_threads and not python.is_exiting
+
+        def explain() -> None:
+            from trainlaunch.diagnosis.stacks import why_not_exited
+
+            found = children.surveyor.stacks([watched])
+            why = why_not_exited(found[0] if found else None, has_threads=has_threads)
+            log.warning("%s has %s, but has not exited after %d s: %s", name, verb, seconds, why)
+
+        run_beside("exit", explain)
+
+    # Starting.
+
+    def prepare(self, attempt: int, then: Callable[[Step | Planned | Failure], None]) -> None:
+        if not self._preparation:
+            self.attempt, self._preparation = attempt, self._prepare(attempt)
+            try:
+                self._current = Children(self, self._preparation.variables, self._inheritance)
+            except Exception as error:
+                self.post(then, self._failure(error))
+                return
+        preparation, children = self._preparation, self._children
+
+        def advance() -> Step | Planned | Failure:
+            result = preparation.advance()
+            if isinstance(result, Planned):
+                children.plan = result.plan
+            return result
+
+        self._beside("prepare", advance, then, self._failure)
+
+    def authorize_key(self, leader_key: str) -> Failure | None:
+        assert self._preparation
+        return self._attempted(partial(self._preparation.authorize, leader_key))
+
+    def configure_ssh(self, members: Sequence[Member]) -> Failure | None:
+        assert self._preparation
+        return self._attempted(partial(self._preparation.configure_ssh, members))
+
+    def spawn(self, child: Child) -> int | Failure:
+        return self._attempted(partial(self._children.spawn, child), child.phase)
+
+    def open_launch(self, connection: int, request: LaunchRequested) -> Lifecycle | None:
+        descriptors = self._current.control.take_descriptors(connection) if self._current else []
+        if not (self.make_launch and descriptors):
+            # The caller hears that, and runs its plan by itself.
+            for descriptor in descriptors:
+                os.close(descriptor)
+            return None
+        launch = self._attempted(partial(self.make_launch, request.pickled, descriptors))
+        if isinstance(launch, Failure):
+            self.post(self.lifecycle.on_failure, launch)
+            return None
+        self.launches.append(launch)
+        return launch.lifecycle
+
+    def answer(self, connection: int, status: int) -> None:
+        if self._current:
+            self._current.control.answer(connection, bytes([status]))
+
+    # Stopping.
+
+    def survey(
+        self, pythons: Sequence[Watched], signal: int, then: Callable[[Sequence[Process]], None]
+    ) -> None:
+        children = self._children
+
+        def roots(error: BaseException) -> Sequence[Process]:
+            # A stop must arrive even if the processes cannot be looked at.
+            log.warning("The job's processes could not be listed: %r", error)
+            return children.surveyor.roots()
+
+        self._beside("survey", lambda: children.surveyor.survey(pythons, signal), then, roots)
+
+    def signal(self, pids: frozenset[int], number: int) -> None:
+        self._is_stopping |= number != signal.SIGKILL
+        processes.send_signal(processes.parents_first(self._known(pids)), number)
+
+    def await_exit(self, pids: frozenset[int], then: Callable[[Mapping[int, int]], None]) -> None:
+        self._waits[then] = self._known(pids), {}
+        self._poll_waits()
+
+    def _known(self, pids: frozenset[int]) -> list[psutil.Process]:
+        return [self._children.surveyor.known[pid] for pid in pids]
+
+    def _poll_waits(self) -> None:
+        """Checks on the awaited processes. It takes no thread: the script may have them all."""
+        waits = self._waits
+        for then, (left, statuses) in list(waits.items()):
+            for process in [process for process in left if not processes.is_alive(process)]:
+                left.remove(process)
+                if (status := procfs.exit_status(process.pid)) is not None:
+                    statuses[process.pid] = status
+            if not left:
+                del waits[then]
+                self._children.control.catch_up()
+                self.post(then, statuses)
+
+    # Looking into a failure. An error here only makes the reason plainer.
+
+    def examine(self, inquiry: Inquiry, then: Callable[[Sequence[Exit] | None], None]) -> None:
+        def nothing(error: BaseException) -> None:
+            log.debug("A failure could not be looked into", exc_info=error)
+
+        self._beside("examine", partial(self._children.examine, inquiry), then, nothing)
+
+    def take_stacks(self, request: Inspect, then: Callable[[Inspection], None]) -> None:
+        from trainlaunch.diagnosis.stacks import Inspection, inspection_of
+
+        asked = [
+            (one._current, one.lifecycle.watched(with_failed=not request.after_failure))
+            for one in (self, *self.launches)
+            if one._current
+        ]
+
+        def take() -> Inspection:
+            from trainlaunch.host.evidence import read_line
+
+            found = []
+            for children, pythons in asked:
+                found += children.surveyor.stacks(
+                    pythons, is_urgent=request.is_urgent, may_interrupt=request.may_interrupt
+                )
+            return inspection_of(found, read_line, self.mask)
+
+        def nothing(error: BaseException) -> Inspection:
+            log.debug("The stacks could not be taken", exc_info=error)
+            return Inspection()
+
+        self._beside("stacks", take, then, nothing)
+
+    # Ending.
+
+    def catch_up(self, then: Callable[[None], None]) -> None:
+        if self._current:
+            self._beside("catch-up", self._current.catch_up, then, lambda _: None)
+        else:
+            self.post(then, None)
+
+    def has_model(self) -> bool:
+        return any(files for _, _, files in os.walk(self.env.model_dir, followlinks=True))
+
+    def terminate(self, child: int) -> None:
+        if process := self._children.processes.get(child):
+            process.signal(signal.SIGTERM)
+
+    def kill(self, child: int) -> None:
+        if process := self._children.processes.get(child):
+            process.kill()
+
+    def clean_up(
+        self,
+        then: Callable[[None], None],
+        *,
+        is_patient: bool,
+        failed_ranks: frozenset[int],
+        warnings: Sequence[str],
+    ) -> None:
+        def cleaned(_: None) -> None:
+            self._current = self._preparation = None
+            then(None)
+
         self._waits = {}
+        work = partial(self._clean_up, is_patient, failed_ranks, warnings)
+        self._beside("clean-up", work, cleaned, lambda _: None)
+
+    def _clean_up(
+        self,
+        is_patient: bool,
+        failed_ranks: frozenset[int] = frozenset(),
+        warnings: Sequence[str] = (),
+    ) -> None:
+        children, preparation = self._current, self._preparation
         try:
             if children:
-                children.clean_up(query, self._init)
+                children.clean_up(self._init, is_patient=is_patient, failed_ranks=failed_ranks)
+            for warning in warnings:
+                self.log(logging.WARNING, warning)
         except Exception as error:
             log.warning("Cleaning up failed: %s", self._failure(error).summary)
         finally:
-            self._current = self._preparation = None
             if preparation:
                 preparation.close()
 
@@ -221,123 +384,33 @@ class Executor:
         assert self._current
         return self._current
 
-    @property
-    def _prepared(self) -> Preparation:
-        assert self._preparation
-        return self._preparation
-
-    def _reply_later(self, request: do.Request) -> None:
-        attempt = self._current
-        try:
-            self._post(Reply(request.id, self._slow_queries[type(request.query)](request.query)))
-        except BaseException as error:
-            if attempt is self._current:
-                self._post(Errored(self._failure(error)))
-
-    def _advance(self, _: do.Prepare) -> do.Step | do.Planned:
-        children, result = self._children, self._prepared.advance()
-        if isinstance(result, do.Planned):
-            children.plan = result.plan
-        return result
-
-    def _survey(self, query: do.Survey) -> list[Process]:
-        """A stop must arrive even if the processes cannot be looked at."""
-        surveyor = self._children.surveyor
-        try:
-            return surveyor.survey(query.pythons, query.signal)
-        except Exception as error:
-            log.warning("The job's processes could not be listed: %r", error)
-            return surveyor.roots()
-
-    def _examine(self, query: do.Examine) -> list[Exit] | None:
-        try:
-            return self._children.examine(query)
-        except Exception:
-            log.debug("A failure could not be looked into", exc_info=True)
-            return None
-
-    def _poll_waits(self) -> None:
-        """This takes no thread, because the script may have used them all up."""
-        waits = self._waits
-        for request, (left, statuses) in list(waits.items()):
-            for process in [process for process in left if not processes.is_alive(process)]:
-                left.remove(process)
-                if (status := procfs.exit_status(process.pid)) is not None:
-                    statuses[process.pid] = status
-            if not left:
-                del waits[request]
-                self._children.control.catch_up()
-                self._post(Reply(request, statuses))
-
-    def _answer(self, query: object) -> object:
-        """The policy counts on a reply to these, and each may be a Failure."""
-        try:
-            return self._quick_queries[type(query)](query)
-        except Exception as error:
-            return self._failure(error)
-
-    def _tell_child(self, child: int, tell: Callable[[Any], None]) -> None:
-        if self._current and child in self._current.processes:
-            tell(self._current.processes[child])
-
-    def _tell_outer_job(self, action: do.TellOuterJob) -> None:
-        with contextlib.suppress(OSError):
-            control.tell(self._env.variables[ROOT_VARIABLE], action.message)
-
-    def _known(self, pids: frozenset[int]) -> list[psutil.Process]:
-        return [self._children.surveyor.known[pid] for pid in pids]
-
-    def _signal(self, action: do.Signal) -> None:
-        self._is_stopping |= action.signal != signal.SIGKILL
-        processes.send_signal(processes.parents_first(self._known(action.pids)), action.signal)
+    def _all_children(self) -> list[Children]:
+        return list(filter(None, (one._current for one in (self, *self.launches))))
 
     def _tasks(self) -> dict[int, Command]:
-        children = self._current
-        return children.tasks() if children else {}
+        return {pid: task for one in self._all_children() for pid, task in one.tasks().items()}
 
-    def _take_stacks(self, query: do.TakeStacks) -> stacks.Inspection:
+    def _beside(
+        self,
+        name: str,
+        work: Callable[[], T],
+        then: Callable[[T], None],
+        on_error: Callable[[BaseException], T],
+    ) -> None:
+        def run() -> None:
+            try:
+                result = work()
+            except BaseException as error:
+                result = on_error(error)
+            self.post(then, result)
+
+        run_beside(name, run)
+
+    def _attempted(self, work: Callable[[], T], phase: str = "run") -> T | Failure:
         try:
-            from trainlaunch.host.evidence import read_line
-
-            found = self._children.surveyor.stacks(
-                query.pythons, is_urgent=query.is_urgent, may_interrupt=query.may_interrupt
-            )
-            return stacks.inspection_of(found, read_line, self._mask)
-        except Exception:
-            log.debug("The stacks could not be taken", exc_info=True)
-            return stacks.Inspection()
-
-    def _log_wait(self, action: do.LogWait) -> None:
-        preparing = self._preparation.waiting_for() if self._preparation else ""
-        awaited = action.awaited or preparing or self._link.waiting_for()
-        log.info("Waiting for %s (%d s so far)", awaited, action.seconds)
-
-    def _log_slow_exit(self, action: do.LogSlowExit) -> None:
-        found = self._current.surveyor.stacks([action.python]) if self._current else []
-        log.warning(
-            "%s has %s, but has not exited after %d s: %s",
-            *(action.name, "failed" if action.has_failed else "finished", action.seconds),
-            stacks.why_not_exited(
-                found[0] if found else None,
-                has_threads=action.has_threads and not action.python.is_exiting,
-            ),
-        )
-
-    def _log_silence(self, action: do.LogSilence) -> None:
-        if children := self._current:
-            cores, memory = processes.usage(processes.marked(children.variables.address))
-            log.info(
-                "No output for %d s. The job's processes here use %d%% of a core and %d MB of "
-                "memory",
-                *(action.seconds, 100 * cores, memory / 1e6),
-            )
+            return work()
+        except Exception as error:
+            return self._failure(error).replace(phase=phase)
 
     def _failure(self, error: BaseException) -> Failure:
-        summary, details = str(error), ""
-        if not isinstance(error, (LaunchError, OSError)):
-            summary = f"{type(error).__name__}: {error}"
-            details = "".join(traceback.format_tb(error.__traceback__)[-3:])
-        phase = self._preparation.phase if self._preparation else "run"
-        return Failure(
-            self._env.current_host, self._mask(summary), self._mask(details), phase=phase
-        )
+        return Failure.from_error(self.env.current_host, error, self.mask)

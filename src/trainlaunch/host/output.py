@@ -8,9 +8,13 @@ import logging
 import os
 import threading
 from functools import partial
-from typing import Iterable
+from typing import Iterable, Sequence
 
-from trainlaunch.host.actions import SCRIPTS, Spawn
+from trainlaunch.diagnosis.report import own_folder
+from trainlaunch.host.attempt import Child
+from trainlaunch.host.interface import (
+    SCRIPTS,
+)
 from trainlaunch.model.environment import Environment
 from trainlaunch.system.bars import Bars
 from trainlaunch.system.lines import RANK_TAG, Bytes, Lines, WholeLines, tagged
@@ -23,24 +27,25 @@ FILE_LIMIT = 10 << 20
 _LAST_LINES, _LAST_BYTES = 50, 1 << 14
 
 
-def own_folder(env: Environment) -> str:
-    """For the report, and for the output of ranks that are not logged."""
-    return os.path.join(env.output_data_dir, "trainlaunch")
-
-
 class Output:
-    def __init__(self, env: Environment) -> None:
+    """Gives each stream of each child its way into the log."""
+
+    def __init__(self, env: Environment, streams: Sequence[int] = ()) -> None:
+        """``streams`` holds other descriptors than our own stdout and stderr."""
         self._env = env
+        self._sinks = [Sink(one, threading.Lock()) for one in streams] or [STDOUT, STDERR]
         self._files: dict[int, _RankFile] = {}
 
-    def outlet(self, order: Spawn, stream: str) -> Outlet:
-        settings, sink, rank = self._env.settings, STDOUT, order.command.rank
-        if stream == "stderr":
-            sink = STDERR
-        if order.command.quiet and not log.isEnabledFor(logging.DEBUG):
+    def outlet(self, child: Child, stream: str) -> Outlet:
+        settings, sink, rank = (
+            self._env.settings,
+            self._sinks[stream == "stderr"],
+            child.command.rank,
+        )
+        if child.command.quiet and not log.isEnabledFor(logging.DEBUG):
             return Bytes(lambda _: None)
-        is_script = order.purpose in SCRIPTS
-        tag = (order.tag or "").replace("{stream}", stream).encode()
+        is_script = child.purpose in SCRIPTS
+        tag = (child.tag or "").replace("{stream}", stream).encode()
         if is_script and settings.rank_tags and not tag:
             tag = (f"[{self._env.current_host}] " if rank is None else f"[rank {rank}] ").encode()
         if not (is_script and (settings.rank_tags or settings.log_ranks)):
@@ -52,7 +57,7 @@ class Output:
         if is_script and settings.progress_bar_interval:
             return WholeLines(Bars(settings.progress_bar_interval), write)
         # Whole lines matter only where several processes share the log.
-        if order.tag is None and not tag and not (is_script and settings.log_ranks):
+        if child.tag is None and not tag and not (is_script and settings.log_ranks):
             return Bytes(sink.write)
         return WholeLines(Lines(), write)
 

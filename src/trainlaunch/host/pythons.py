@@ -11,15 +11,19 @@ import collections
 import logging
 from dataclasses import dataclass
 from functools import partial
-from signal import SIGKILL
+from signal import SIGKILL, SIGTERM
 from typing import Any, Callable, Mapping, Sequence
 
 from trainlaunch.cluster.messages import Left, RankDying, Retried, Suspected
 from trainlaunch.diagnosis.cause import LAUNCHER_SECONDS
 from trainlaunch.diagnosis.tracebacks import frames_of, parse_crash
 from trainlaunch.diagnosis.wording import one_line, word_alone
-from trainlaunch.host.actions import SCRIPTS, LogSlowExit, Purpose, Reactor, Signal, Survey, Watched
 from trainlaunch.host.attempt import Attempt, Child
+from trainlaunch.host.interface import (
+    SCRIPTS,
+    Purpose,
+    Watched,
+)
 from trainlaunch.host.table import ProcessTable
 from trainlaunch.inject import control
 from trainlaunch.model.events import CrashTolerated, RanksSeen
@@ -78,8 +82,7 @@ class Python:
 
     def update(self, **fields: Any) -> None:
         self.lineage = self.process.replace(**fields), *self.lineage[1:]
-        if not self.started.is_nested:
-            self.child.lineages[self.process.pid] = self.lineage
+        self.child.lineages[self.process.pid] = self.lineage
 
     @property
     def watched(self) -> Watched:
@@ -89,8 +92,9 @@ class Python:
 class Pythons:
     """The watched Pythons of one attempt."""
 
-    def __init__(self, attempt: Attempt, reactor: Reactor, is_stopping: Callable[[], bool]) -> None:
-        self._attempt, self._reactor = attempt, reactor
+    def __init__(self, attempt: Attempt, is_stopping: Callable[[], bool]) -> None:
+        self._attempt = attempt
+        self._machine, self._schedule = attempt.machine, attempt.schedule
         self._is_stopping = is_stopping
         self._live: dict[int, Python] = {}
         #: Tasks that have raised and cannot be relied on to exit, with the status that they mean.
@@ -104,7 +108,7 @@ class Pythons:
         self._has_remarked = self._has_seen_ranks = False
 
     def watched(self, *, with_failed: bool = True) -> list[Watched]:
-        """Leaves out a training module that has returned, whose stack tells nothing."""
+        """Snapshots of them all, but for a training module that has returned."""
         return [
             python.watched
             for python in self._live.values()
@@ -134,7 +138,7 @@ class Pythons:
         elif isinstance(message, control.PythonFinished):
             self._finished(python, message)
         elif isinstance(message, control.TracebackPrinted):
-            python.printed_at = self._reactor.now
+            python.printed_at = self._schedule.now
         elif isinstance(message, control.PythonExiting):
             python.is_exiting = True
             if python.has_failed and not python.is_root:
@@ -143,23 +147,21 @@ class Pythons:
             raise TypeError(f"no rule for {message!r}")
 
     def disconnected(self, connection: int, crash: str) -> None:
-        python, now = self._live.pop(connection, None), self._reactor.now
-        self._reactor.cancel(("stuck", connection))
+        python, now = self._live.pop(connection, None), self._schedule.now
+        self._schedule.cancel(("stuck", connection))
         if crash:
-            self._reactor.log(logging.WARNING, crash.rstrip())
+            self._machine.log(logging.WARNING, crash.rstrip())
         if not python:
             return
         child = python.child
-        if python.started.is_nested:
-            pass
-        elif not python.ended and (crash or not (python.is_root or self._is_stopping())):
+        if not python.ended and (crash or not (python.is_root or self._is_stopping())):
             number, frames = parse_crash(crash)
             self._ended(python, self._exit(python, number and -number).replace(crash_frames=frames))
         elif ended := child.exits.get(python.process.pid):
             # Its parent learns of it only now. But a rank's peers have noticed long before.
             lag = LAUNCHER_SECONDS / 2 if ended.role is Role.RANK else 0
             child.exits.put(ended.replace(time=max(ended.time, now - lag)))
-        if not python.started.is_nested and (seat := python.seat):
+        if seat := python.seat:
             self._ended_seats[seat.rank] = seat.pid
         child.lineages.pop(python.process.pid, None)
 
@@ -192,7 +194,7 @@ class Pythons:
         named = [
             c for c in attempt.children.values() if f"{c.id}@{attempt.host.name}" == started.child
         ]
-        # A login may have another host's variables, and a job inside ours has its own children.
+        # A login may have another host's variables.
         owners = named or attempt.rank_hosts() or attempt.running(Purpose.TASK)
         if not owners:
             return
@@ -202,8 +204,6 @@ class Pythons:
         lineage = lineage[: pids.index(child.pid) + 1] if child.pid in pids else lineage
         began = self._sent_at(started.time) - started.age
         python = self._live[connection] = Python(connection, child, started, (*lineage,), began)
-        if started.is_nested:
-            return
         # It may have replaced itself, which looks like an end.
         child.exits.forget(python.process.pid)
         child.lineages[python.process.pid] = python.lineage
@@ -221,7 +221,7 @@ class Pythons:
 
     def _sent_at(self, time: float) -> float:
         """A busy launcher hears of things late. But a watcher's clock may have been set."""
-        now = self._reactor.now
+        now = self._schedule.now
         return time if 0 <= now - time < _LONGEST_DELAY else now
 
     def _process(self, fields: Mapping[str, Any], known: Process | None = None) -> Process:
@@ -244,14 +244,12 @@ class Pythons:
         for ended in exits.listed():
             if ended.speaks_for_a_rank and ended.name == python.process.title:
                 exits.put(ended.replace(is_overcome=True))
-        self._reactor.send(Retried(self._first_failure))
+        self._machine.send(Retried(self._first_failure))
         self._ended_seats, self._suspects, self._first_failure = {}, 0, None
 
     def _finished(self, python: Python, report: control.PythonFinished) -> None:
         python.finished = report
         python.update(**vars(self._process(report.identity, python.process)))
-        if python.started.is_nested:
-            return
         ended = self._exit(python, report.status).replace(
             errors=tuple(Error(text, frames_of(frames)) for text, frames in report.errors),
             children=tuple(map(self._child_report, report.children)),
@@ -286,7 +284,7 @@ class Pythons:
             status,
             ancestors=tuple(process.pid for process in python.lineage[1:]),
             began=python.began,
-            time=self._reactor.now,
+            time=self._schedule.now,
             trains=python.process.trains,
             lineage=python.lineage,
         )
@@ -306,7 +304,7 @@ class Pythons:
         if is_suspect and self._is_surely_ranked(python) and self._suspects < _MOST_SUSPECTS:
             seat = python.seat
             if seat and ended.status is not None:
-                self._reactor.send(RankDying())
+                self._machine.send(RankDying())
             if seat or ended.status is not None:
                 self._suspects += 1
                 self._attempt.examine(child, partial(self._suspect, python))
@@ -320,15 +318,15 @@ class Pythons:
                     self._first_failure = self._first_failure or failure
                     self._attempt.note(failure)
                 is_hosted = python.child.command.hosts_ranks
-                self._reactor.send(Suspected(ended.shifted(-self._reactor.now), is_hosted))
+                self._machine.send(Suspected(ended.shifted(-self._schedule.now), is_hosted))
 
     def _succeeded(self, python: Python, ended: Exit) -> None:
         # Its peers may notice before its process has exited.
         child, attempt = python.child, self._attempt
         if python.is_root and child.purpose in SCRIPTS and attempt.has_peers:
-            self._reactor.send(Left(child.command.name, child.command.rank))
+            self._machine.send(Left(child.command.name, child.command.rank))
         elif ended.role is Role.RANK and python.process.numbers and python.seat:
-            self._reactor.send(Left(ended.name, ended.rank))
+            self._machine.send(Left(ended.name, ended.rank))
         if ended.role in (Role.RANK, Role.PROGRAM):
             self._after(python, SLOW_EXIT_SECONDS, self._remark)
 
@@ -354,7 +352,7 @@ class Pythons:
 
     def _after(self, python: Python, seconds: float, then: Callable[[Python], None]) -> None:
         if python.connection in self._live:
-            self._reactor.after(seconds, ("stuck", python.connection), partial(then, python))
+            self._schedule.after(seconds, ("stuck", python.connection), partial(then, python))
 
     def _remark(self, python: Python) -> None:
         """Says why a Python has not exited. Once is enough: under MPI, all wait for the last."""
@@ -362,16 +360,8 @@ class Pythons:
         is_script = child.command.hosts_ranks or (child.purpose in SCRIPTS and not child.is_settled)
         if is_script and python.ended and python.finished and not self._has_remarked:
             self._has_remarked = True
-            seconds = self._reactor.now - python.ended.time
-            self._reactor.do(
-                LogSlowExit(
-                    python.ended.name,
-                    python.watched,
-                    seconds,
-                    python.has_failed,
-                    python.finished.has_threads,
-                )
-            )
+            seconds = self._schedule.now - python.ended.time
+            self._machine.log_slow_exit(python, seconds)
 
     def _look_soon(self, python: Python) -> None:
         is_work = python.ended and python.ended.role not in (Role.HELPER, Role.WORKER)
@@ -379,7 +369,8 @@ class Pythons:
             self._after(python, STUCK_SECONDS, self._look)
 
     def _look(self, python: Python) -> None:
-        self._reactor.ask(Survey(self.watched()), partial(self._judge, python))
+        judge = self._schedule.awaiting(partial(self._judge, python))
+        self._machine.survey(self.watched(), SIGTERM, judge)
 
     def _judge(self, python: Python, processes: Sequence[Process]) -> None:
         """Decides on a Python below the entry point that has failed, and has not exited."""
@@ -402,7 +393,7 @@ class Pythons:
         if python.finished.awaits_excepthook and python.printed_at is None:
             patience = max(patience, EXCEPTHOOK_SECONDS)
         pids = frozenset(one.pid for one in (process, *table.descendants(process)))
-        if (left := ended.time + patience - self._reactor.now) > 0.01:
+        if (left := ended.time + patience - self._schedule.now) > 0.01:
             self._after(python, left, self._look)
         elif role is Role.RANK:
             self._kill(python, pids)
@@ -425,8 +416,8 @@ class Pythons:
         if ended and python.connection in self._live and not self._is_stopping():
             python.child.exits.put(ended.replace(was_stuck=True))
             text = f"{ended.name} has failed and does not exit, so it is killed: {one_line(ended)}"
-            self._reactor.log(logging.WARNING, text)
-            self._reactor.do(Signal(pids, SIGKILL))
+            self._machine.log(logging.WARNING, text)
+            self._machine.signal(pids, SIGKILL)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from typing import Callable, Mapping
 import psutil
 
 from trainlaunch.host.table import ProcessTable
-from trainlaunch.inject import ROOT_VARIABLE, procfs
+from trainlaunch.inject import procfs
 from trainlaunch.model.environment import Environment
 from trainlaunch.model.facts import Process
 from trainlaunch.model.plan import Command
@@ -49,7 +49,7 @@ class Sampler:
         #: The kernel's count of kills for want of memory, each time that it was read.
         self._kills = collections.deque([(time.monotonic(), oom_kills())], maxlen=100)
         self._sampled_at = self._began = self._gpus_due = 0.0
-        self._reads_gpus = bool(env.devices.gpus) and ROOT_VARIABLE not in env.variables
+        self._reads_gpus = bool(env.devices.gpus)
 
     @property
     def samples(self) -> list[Sample]:

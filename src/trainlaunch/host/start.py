@@ -6,11 +6,14 @@ import logging
 from functools import partial
 
 from trainlaunch.cluster.messages import KeyOffered, Ready
-from trainlaunch.host.actions import AuthorizeKey, Planned, Prepare, Purpose, Reactor, Step
 from trainlaunch.host.attempt import Attempt, Child
+from trainlaunch.host.interface import (
+    Planned,
+    Purpose,
+)
 from trainlaunch.model.events import ActivityBegan
 from trainlaunch.model.outcome import Failure, Kind
-from trainlaunch.model.plan import Command
+from trainlaunch.model.plan import Command, Step
 
 _ACTIVITIES = {"fetch": "fetch", "requirements": "install", "package": "install"}
 
@@ -18,8 +21,9 @@ _ACTIVITIES = {"fetch": "fetch", "requirements": "install", "package": "install"
 class Starting:
     """Runs the steps, starts the services one by one, and then says that the host is ready."""
 
-    def __init__(self, attempt: Attempt, reactor: Reactor) -> None:
-        self._attempt, self._reactor = attempt, reactor
+    def __init__(self, attempt: Attempt) -> None:
+        self._attempt = attempt
+        self._machine, self._schedule = attempt.machine, attempt.schedule
         self.is_ready = False
         self._is_cancelled = False
         self._activity = "wait"
@@ -41,7 +45,7 @@ class Starting:
     def prepare(self) -> None:
         if not self._is_cancelled:
             self._begin("wait")
-            self._reactor.ask(Prepare(self._attempt.number), self._prepared)
+            self._machine.prepare(self._attempt.number, self._schedule.awaiting(self._prepared))
 
     def leader_key(self, key: str) -> None:
         self._leader_key = key
@@ -54,7 +58,7 @@ class Starting:
     def service_ready(self, child: int) -> None:
         if self._awaited and self._awaited.id == child:
             self._awaited = None
-            self._reactor.cancel("service")
+            self._schedule.cancel("service")
             self._proceed()
 
     def _begin(self, activity: str) -> None:
@@ -62,13 +66,16 @@ class Starting:
             self._activity = activity
             self._attempt.record(ActivityBegan, activity)
 
-    def _prepared(self, result: Step | Planned) -> None:
+    def _prepared(self, result: Step | Planned | Failure) -> None:
         if self._is_cancelled:
+            return
+        if isinstance(result, Failure):
+            self._attempt.fail(result)
             return
         if isinstance(result, Step):
             name = result.command.name
             if result.phase in _ACTIVITIES:
-                self._reactor.log(logging.INFO, name[0].upper() + name[1:])
+                self._machine.log(logging.INFO, name[0].upper() + name[1:])
                 self._begin(_ACTIVITIES[result.phase])
             self._attempt.spawn(result.command, Purpose.STEP, phase=result.phase)
             return
@@ -76,7 +83,7 @@ class Starting:
         goes_first = any(service.leader_first for service in self._services)
         self._ready = result.ready.replace(is_awaited=goes_first and self._attempt.host.is_leader)
         if result.ready.host_key and self._attempt.host.is_leader:
-            self._reactor.send(KeyOffered(result.ready.host_key))
+            self._machine.send(KeyOffered(result.ready.host_key))
         self._proceed()
 
     def _proceed(self) -> None:
@@ -89,14 +96,16 @@ class Starting:
             if command.ready_text:
                 self._awaited = child
                 limit = self._attempt.host.settings.join_timeout
-                self._reactor.after(limit, "service", partial(self._give_up, command, limit))
+                self._schedule.after(limit, "service", partial(self._give_up, command, limit))
         if not self._ready or self._awaited or self._is_cancelled:
             return
         if self._ready.host_key:
             if not self._leader_key:
                 return
-            self._reactor.do(AuthorizeKey(self._leader_key))
-        self._reactor.send(self._ready)
+            if failure := self._machine.authorize_key(self._leader_key):
+                self._attempt.fail(failure)
+                return
+        self._machine.send(self._ready)
         self._ready, self.is_ready = None, True
 
     def _give_up(self, command: Command, limit: float) -> None:

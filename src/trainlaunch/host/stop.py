@@ -10,15 +10,17 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from functools import partial
 from signal import SIGCONT, SIGKILL, SIGSTOP
-from typing import Iterable, Mapping, Sequence
+from typing import Callable, Iterable, Mapping, Sequence
 
 from trainlaunch.cluster.messages import Saved
-from trainlaunch.diagnosis.statuses import exit_code
-from trainlaunch.host.actions import SCRIPTS, AwaitExit, Kill, Reactor, Signal, Survey
 from trainlaunch.host.attempt import Attempt, Child
+from trainlaunch.host.interface import (
+    SCRIPTS,
+)
 from trainlaunch.host.pythons import Pythons
 from trainlaunch.host.table import DAEMONS, ProcessTable
 from trainlaunch.model.facts import NATIVE, UNSEEN, ChildReport, Fault, Process, Role
+from trainlaunch.model.outcome import exit_code
 from trainlaunch.model.plan import Command
 from trainlaunch.model.record import Record
 
@@ -56,7 +58,10 @@ class Choice(Record):
 def choose(
     table: ProcessTable, command: Command, *, ranks_elsewhere: bool = False, has_pool: bool = False
 ) -> Choice:
-    """With ``ranks_elsewhere``, a launcher in this child may have ranks on other hosts."""
+    """Chooses whom to signal and to await among the processes of one child.
+
+    With ``ranks_elsewhere``, a launcher in this child may have ranks on other hosts.
+    """
     if command.runs_workers:
         return _choose_own_handlers(table)
     if command.hosts_ranks:
@@ -124,7 +129,7 @@ def _is_work(table: ProcessTable, process: Process, savers: Sequence[Process]) -
 
 
 def _choose_everyone(table: ProcessTable) -> Choice:
-    """For a task in which nobody saves."""
+    """Chooses for a task in which nobody saves."""
     chosen = [p for p in _all_but_filters(table) if table.role(p) is not Role.WORKER]
     # What a Python has left behind is not worth waiting for.
     awaited = [p for p in chosen if not any(above.is_python for above in table.ancestors(p))]
@@ -133,7 +138,7 @@ def _choose_everyone(table: ProcessTable) -> Choice:
 
 
 def _all_but_filters(table: ProcessTable) -> list[Process]:
-    """If a filter died first, the next print would fail."""
+    """Leaves the filters out: if one died first, the next print would fail."""
     return [p for p in table if p.pid == table.root or not table.feeds(table, p)]
 
 
@@ -147,6 +152,12 @@ def _choose_hosted(table: ProcessTable) -> Choice:
     return (
         Choice(choice.awaited, choice.awaited, has_savers=True) if choice.has_savers else Choice()
     )
+
+
+def _choose_waiting_module(table: ProcessTable) -> Choice:
+    """Awaits a training module, and signals it only if it has a handler and so survives."""
+    root = [process for process in table if process.pid == table.root]
+    return Choice(_pids(p for p in root if p.handler), _pids(root), has_savers=True)
 
 
 def _choose_own_handlers(table: ProcessTable) -> Choice:
@@ -189,7 +200,7 @@ def _saves(
 
 
 def _trap_runs_at_once(table: ProcessTable, shell: Process) -> bool:
-    """A trap waits for the command in the foreground. It may tell the trainer in any way."""
+    """Whether the shell has no foreground command for which its trap would wait."""
     inside = table.descendants(shell)
     at_work = [p for p in inside if not (p.is_shell or p.name == "sleep")]
     at_work = [p for p in at_work if not table.feeds([shell, *inside], p)]
@@ -226,7 +237,7 @@ def _has_crashed(child: Child, pid: int, status: int) -> bool:
 
 
 @dataclass
-class _Progress:
+class _ChildStop:
     """How far the stop of one child has come."""
 
     choice: Choice = field(default_factory=Choice)
@@ -242,15 +253,18 @@ class _Progress:
 class Stopping:
     """Plays a stop out, from the signal until every task has ended or the grace has."""
 
-    def __init__(self, number: int, attempt: Attempt, pythons: Pythons, reactor: Reactor) -> None:
-        self._signal = number
-        self._attempt, self._pythons, self._reactor = attempt, pythons, reactor
+    def __init__(
+        self, number: int, attempt: Attempt, pythons: Pythons, waiting: Child | None = None
+    ) -> None:
+        """``waiting`` is a training module that must live to report how its launch has ended."""
+        self._signal, self._waiting = number, waiting
+        self._attempt, self._pythons = attempt, pythons
+        self._machine, self._schedule = attempt.machine, attempt.schedule
         children = [*attempt.running(*SCRIPTS), *attempt.rank_hosts()]
-        self._progress = {child: _Progress() for child in children}
+        self._progress = {child: _ChildStop() for child in children}
         self._savers = 0
         self._has_said_saved = False
-        host = attempt.host
-        reactor.after(host.settings.stop_grace + host.extra_grace, "grace", self._end_grace)
+        self._schedule.after(attempt.host.grace, "grace", self._end_grace)
         if number == SIGKILL:
             self.kill()
         elif children:
@@ -263,7 +277,7 @@ class Stopping:
         return any(progress.is_awaited for progress in self._progress.values())
 
     def holds(self, child: Child) -> bool:
-        """A child may exit while a process below it is still saving."""
+        """Whether a process below the child is still saving, even if the child has exited."""
         progress = self._progress.get(child)
         return bool(progress and (progress.is_awaited or progress.is_lingering))
 
@@ -300,21 +314,14 @@ class Stopping:
             self._kill(child)
         self._report_saved()
 
-    def start_over(self, pid: int) -> None:
-        """That child has turned out to have no handler after all."""
-        for child, progress in self._progress.items():
-            if child.pid == pid and progress.choice.signalled:
-                progress.choice = Choice()
-                self._survey([child], is_first=False)
-
     def release(self, child: Child) -> None:
-        """Its work is over, though its process is not."""
+        """Waits no longer for a child whose work is over, though its process is not."""
         if progress := self._progress.get(child):
             progress.is_awaited = progress.is_lingering = False
         self._report_saved()
 
     def all_saved(self, savers: int) -> None:
-        self._reactor.after(WIND_DOWN_SECONDS if savers else 0, "wind down", self._wind_down)
+        self._schedule.after(WIND_DOWN_SECONDS if savers else 0, "wind down", self._wind_down)
 
     def _status(self, child: Child, pid: int) -> int | None:
         ended = child.exits.get(pid)
@@ -327,7 +334,7 @@ class Stopping:
         for child in children:
             self._progress[child].is_awaited = True
         then = partial(self._signal_children, children, is_first)
-        self._reactor.ask(Survey(self._pythons.watched(), self._signal), then)
+        self._machine.survey(self._pythons.watched(), self._signal, self._schedule.awaiting(then))
 
     def _signal_children(
         self, children: Sequence[Child], is_first: bool, processes: Sequence[Process]
@@ -338,12 +345,15 @@ class Stopping:
             if not progress.is_awaited:
                 continue
             own = (process for process in processes if process.child == child.id)
+            table = ProcessTable(own, child.pid, child.command.rank)
             choice = choose(
-                ProcessTable(own, child.pid, child.command.rank),
+                table,
                 child.command,
                 ranks_elsewhere=is_first and bool(services),
                 has_pool=any(service.command.runs_workers for service in services),
             )
+            if child is self._waiting:
+                choice = _choose_waiting_module(table)
             earlier = progress.choice
             if earlier.has_savers and child.pid:
                 # It has been spared once, and would go on starting one run after another.
@@ -357,22 +367,23 @@ class Stopping:
             self._savers += len(choice.awaited) if choice.has_savers else 0
             self._send(choice.suspended, SIGSTOP)
             self._send_once(choice.signalled - earlier.signalled, choice.forwarded)
-            self._reactor.ask(
-                AwaitExit(choice.awaited), partial(self._saved, child, choice, is_first)
-            )
+            self._await_exit(choice.awaited, partial(self._saved, child, choice, is_first))
         self._report_saved()
+
+    def _await_exit(self, pids: frozenset[int], then: Callable[[Mapping[int, int]], None]) -> None:
+        self._machine.await_exit(pids, self._schedule.awaiting(then))
 
     def _send(self, pids: frozenset[int], *numbers: int) -> None:
         if pids:
             for number in numbers:
-                self._reactor.do(Signal(pids, number))
+                self._machine.signal(pids, number)
 
     def _send_once(self, pids: frozenset[int], forwarded: frozenset[int]) -> None:
-        """Signals do not queue. So a process that is paused gets ours and its parent's as one."""
+        """Sends the stop. One that its parent may signal too is paused, so the two merge."""
         if paused := pids & forwarded:
             self._send(paused, SIGSTOP)
             resume = partial(self._send, paused, self._signal, SIGCONT)
-            self._reactor.after(_FORWARD_SECONDS, paused, resume)
+            self._schedule.after(_FORWARD_SECONDS, paused, resume)
         self._send(pids - paused, self._signal)
 
     def _saved(self, child: Child, choice: Choice, is_first: bool, seen: Mapping[int, int]) -> None:
@@ -385,18 +396,18 @@ class Stopping:
         def wrappers_ended(seen: Mapping[int, int]) -> None:
             progress.statuses.update(seen)
             self._resume_shells(progress)
-            self._reactor.ask(AwaitExit(choice.filters), filters_ended)
+            self._await_exit(choice.filters, filters_ended)
 
         def filters_ended(_: Mapping[int, int]) -> None:
             progress.is_lingering = False
 
         if choice.has_savers:
-            self._reactor.ask(AwaitExit(choice.wrappers), wrappers_ended)
+            self._await_exit(choice.wrappers, wrappers_ended)
         if not is_first:
             self.all_saved(savers=1)
         self._report_saved()
 
-    def _resume_shells(self, progress: _Progress) -> None:
+    def _resume_shells(self, progress: _ChildStop) -> None:
         self._send(progress.suspended, self._signal, SIGCONT)
         progress.suspended = _NONE
 
@@ -408,7 +419,7 @@ class Stopping:
         )
         if not (is_saving or self._has_said_saved):
             self._has_said_saved = True
-            self._reactor.send(Saved(self._savers))
+            self._machine.send(Saved(self._savers))
 
     def _wind_down(self) -> None:
         """Gives the stop to each task whose first process has so far been spared."""
@@ -436,7 +447,7 @@ class Stopping:
         self._report_saved()
 
     def _blame_overdue(self, child: Child) -> None:
-        """A saver that has raised, and then has not exited, has failed of that exception."""
+        """Blames the overdue child, or the exception of a saver that then has not exited."""
         status = self.status_of(child, -self._signal)
         if child.culprit:
             self._attempt.blame(child, stop_signal=self._signal, status=status)
@@ -448,4 +459,4 @@ class Stopping:
             self._send(self._progress[child].choice.awaited, SIGKILL)
         self.release(child)
         if child.purpose in SCRIPTS:
-            self._reactor.do(Kill(child.id))
+            self._machine.kill(child.id)

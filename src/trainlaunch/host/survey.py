@@ -13,8 +13,10 @@ import psutil
 
 from trainlaunch.diagnosis.stacks import Stack
 from trainlaunch.diagnosis.tracebacks import frames_of, parse_stacks
-from trainlaunch.host.actions import Watched
 from trainlaunch.host.control import ControlSocket
+from trainlaunch.host.interface import (
+    Watched,
+)
 from trainlaunch.host.table import ProcessTable
 from trainlaunch.inject import CHILD_VARIABLE, JOB_VARIABLE, procfs
 from trainlaunch.inject.control import PythonState
@@ -43,8 +45,8 @@ class Surveyor:
         self.known: dict[int, psutil.Process] = {}
 
     def survey(self, pythons: Sequence[Watched], number: int) -> list[Process]:
-        own = [python for python in pythons if not python.started.is_nested]
-        return self._describe_all(own, self._ask(own, _STATE_SECONDS), number, with_nested=False)
+        """Describes every process, with its handler for that signal."""
+        return self._describe_all(pythons, self._ask(pythons, _STATE_SECONDS), number)
 
     def roots(self) -> list[Process]:
         """The children alone, for when a survey has failed."""
@@ -64,7 +66,7 @@ class Surveyor:
         dumps = self._dump_by_signal(silent) if may_interrupt else {}
         processes = [
             process.replace(threads=process.threads or parse_stacks(dumps.get(process.pid, "")))
-            for process in self._describe_all(pythons, states, signal.SIGTERM, with_nested=True)
+            for process in self._describe_all(pythons, states, signal.SIGTERM)
         ]
         found = []
         for key, child in dict(self._children).items():
@@ -93,15 +95,13 @@ class Surveyor:
         pythons: Sequence[Watched],
         states: Mapping[int, PythonState],
         number: int,
-        *,
-        with_nested: bool,
     ) -> list[Process]:
         watched = {python.process.pid: python.process for python in pythons}
         workers = {pid for state in states.values() for pid in state.workers}
         # Our children inherit this, and then none of them can be told to be in the background.
         has_background = not (procfs.describe(os.getpid()) or {}).get("in_background")
         found = []
-        for pid, child in self._members(watched.values(), with_nested).items():
+        for pid, child in self._members(watched.values()).items():
             with contextlib.suppress(psutil.Error):
                 seen = Process(**(procfs.describe(pid) or _without_procfs(self.known[pid])))
                 process = _with_state(seen, watched.get(pid), states.get(pid), number)
@@ -117,7 +117,7 @@ class Surveyor:
                 )
         return found
 
-    def _members(self, pythons: Iterable[Process], with_nested: bool) -> dict[int, int]:
+    def _members(self, pythons: Iterable[Process]) -> dict[int, int]:
         """Each process's child. Orphans are known by their group, or by their variables."""
         children = dict(self._children)
         owners = {child.pid: key for key, child in children.items() if child.is_running}
@@ -130,14 +130,11 @@ class Surveyor:
             with contextlib.suppress(OSError, psutil.Error):
                 process = psutil.Process(pid)
                 variables = _variables(process)
-                # A job inside a training module sees to its own processes.
-                is_nested = variables.get(JOB_VARIABLE, self._address) != self._address
-                is_left_out = is_nested and not with_nested and pid not in owners
-                if is_left_out or process.status() == psutil.STATUS_ZOMBIE:
+                if process.status() == psutil.STATUS_ZOMBIE:
                     continue
                 everyone[pid] = process
                 below.setdefault(process.ppid(), []).append(pid)
-                is_marked = JOB_VARIABLE in variables and not is_nested
+                is_marked = variables.get(JOB_VARIABLE) == self._address
                 mark = variables.get(CHILD_VARIABLE, "") if is_marked else ""
                 if pid not in owners and (owner := groups.get(os.getpgid(pid)) or marks.get(mark)):
                     owners[pid] = owner

@@ -8,8 +8,10 @@ from __future__ import annotations
 import logging
 
 from trainlaunch.diagnosis.tracebacks import format_chain
-from trainlaunch.host.actions import Answer, Kill, Purpose, Reactor, Terminate
 from trainlaunch.host.attempt import Attempt, Child
+from trainlaunch.host.interface import (
+    Purpose,
+)
 from trainlaunch.host.pythons import EXCEPTHOOK_SECONDS, Python, Pythons
 
 #: For a service's shutdown, for exit handlers, and for a killed process to be gone.
@@ -19,26 +21,33 @@ EXIT_SECONDS = 1
 class Teardown:
     """Kills each child, once any Python in it that has raised has had time to say so."""
 
-    def __init__(self, attempt: Attempt, pythons: Pythons, reactor: Reactor) -> None:
-        self._pythons, self._reactor = pythons, reactor
-        self._began = self._last_kill = reactor.now
-        self._children = list(reversed(attempt.children.values()))
-        self._spared = list(self._children)
+    def __init__(self, attempt: Attempt, pythons: Pythons) -> None:
+        self._attempt, self._pythons = attempt, pythons
+        self._machine, self._schedule = attempt.machine, attempt.schedule
+        self._began = self._last_kill = 0.0
+        self._children: list[Child] = []
+        self._spared: list[Child] = []
         self._shown: set[Python] = set()
+
+    def begin(self) -> None:
+        """Asks the services to end."""
+        self._began = self._last_kill = self._schedule.now
+        self._children = list(reversed(self._attempt.children.values()))
+        self._spared = list(self._children)
         for child in self._children:
             if child.has_returned:
-                reactor.do(Answer(child.connection or 0, 0))
+                self._machine.answer(child.connection or 0, 0)
             elif (
                 child.purpose is Purpose.SERVICE
                 and child.exit_status is None
-                and not pythons.failing(child)
+                and not self._pythons.failing(child)
             ):
                 child.was_killed = True
-                reactor.do(Terminate(child.id))
+                self._machine.terminate(child.id)
 
     def is_over(self) -> bool:
-        """Kills the children whose time is up."""
-        now, deadlines = self._reactor.now, []
+        """Kills the children whose time is up, and says whether none is left to wait for."""
+        now, deadlines = self._schedule.now, []
         for child in list(self._spared):
             if (deadline := self._deadline(child)) > now:
                 deadlines.append(deadline)
@@ -46,13 +55,13 @@ class Teardown:
             self._spared.remove(child)
             if child.exit_status is None:
                 child.was_killed, self._last_kill = True, now
-                self._reactor.do(Kill(child.id))
+                self._machine.kill(child.id)
         # A process that is stuck in a device driver cannot be killed, and must not hold the job.
         is_alive = any(child.exit_status is None for child in self._children)
         if is_alive and now < self._last_kill + EXIT_SECONDS:
             deadlines.append(self._last_kill + EXIT_SECONDS)
         if deadlines:
-            self._reactor.after(max(min(deadlines) - now, 0.01), "ending", lambda: None)
+            self._schedule.after(max(min(deadlines) - now, 0.01), "ending", lambda: None)
         return not deadlines
 
     def _deadline(self, child: Child) -> float:
@@ -67,11 +76,11 @@ class Teardown:
             return 0
         if python.printed_at is not None or not python.finished.awaits_excepthook:
             return max(self._began, python.printed_at or 0) + EXIT_SECONDS
-        if self._reactor.now < self._began + EXIT_SECONDS:
+        if self._schedule.now < self._began + EXIT_SECONDS:
             return self._began + EXIT_SECONDS
         if python not in self._shown:
             self._shown.add(python)
-            self._reactor.log(
+            self._machine.log(
                 logging.WARNING,
                 f"sys.excepthook has not returned in {python.child.command.name}, and gets "
                 f"{EXCEPTHOOK_SECONDS} s. The exception was:\n{format_chain(python.ended.errors)}",

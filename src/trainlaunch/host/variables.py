@@ -9,9 +9,9 @@ import tempfile
 from typing import Mapping, Sequence
 
 from trainlaunch import inject
-from trainlaunch.inject import JOB_VARIABLE, ROOT_VARIABLE, procfs
-from trainlaunch.model.arguments import LONGEST_STRING, size_of
+from trainlaunch.inject import JOB_VARIABLE, procfs
 from trainlaunch.model.environment import Environment
+from trainlaunch.model.hyperparameters import LONGEST_STRING, size_of
 from trainlaunch.model.plan import Command, Plan, Ranks
 
 log = logging.getLogger("trainlaunch")
@@ -23,32 +23,32 @@ _FLIGHT_RECORDER = ("TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE"
 # Set on the way by shells, and by mpirun, which puts its own prefix ahead of the user's Python.
 _NOT_FOR_RANKS: tuple[str, ...] = ("PATH", "PWD", "OLDPWD", "SHLVL", "_", "LC_CTYPE")
 # Where hosts share a machine, the proxy has the leader's.
-_NOT_FOR_RANKS += (JOB_VARIABLE, ROOT_VARIABLE, "SAGEMAKER_BASE_DIR", "CURRENT_HOST", "VIRTUAL_ENV")
+_NOT_FOR_RANKS += (JOB_VARIABLE, "VIRTUAL_ENV")
 
 
 class Variables:
     """What every child of one attempt inherits, and what each gets besides."""
 
-    def __init__(self, env: Environment, link_port: int | None, restarts: int) -> None:
-        """A host that is not tied has no port."""
-        self.restarts = restarts
-        # The same on every tied host, because horovodrun gives the leader's variables to all ranks.
-        suffix = f"{link_port}-{restarts}" if link_port else os.urandom(12).hex()
+    def __init__(self, env: Environment, name: str | None, restarts: int = 0) -> None:
+        """``name`` is the attempt's, alike on all tied hosts. A lone host gets a random one."""
+        self.restarts = restart_count(env, restarts)
         #: The control socket's. It also marks the attempt's processes.
-        self.address = env.network.socket_address(f"trainlaunch-{suffix}", env.current_host)
+        self.address = f"trainlaunch-{name or os.urandom(12).hex()}"
+        if shared := env.network.shared_dir:
+            # A path, because macOS has no abstract sockets.
+            self.address = os.path.join(shared, f"{self.address}@{env.current_host}")
         #: What every child gets.
         self.inherited = {"PYTHONUNBUFFERED": "1", **_unwatched(env.variables)}
-        self.inherited[inject.JOB_VARIABLE] = self.address
-        if inject.ROOT_VARIABLE not in env.variables:
-            self.inherited[inject.ROOT_VARIABLE] = self.address
-            self.inherited["SM_RESTART_COUNT"] = str(restarts)
+        self.inherited[JOB_VARIABLE] = self.address
+        self.inherited[env.conventions.restart_variable] = str(self.restarts)
         if env.settings.rank_tags or env.settings.log_ranks:
             self.inherited[inject.TAG_VARIABLE] = "-"
         if not any(name in env.variables for name in _FLIGHT_RECORDER):
             prefix = os.path.join(env.output_data_dir, "flight_recorder_rank_")
             self.inherited.update(dict.fromkeys(_FLIGHT_RECORDER, prefix))
         self._host, self._watches = env.current_host, env.settings.watch
-        self._overflow = _Overflow()
+        self._conventions = env.conventions
+        self._overflow = _Overflow(env.conventions.job_prefix)
 
     def for_command(self, command: Command, child: int, *, watched: bool) -> dict[str, str]:
         variables = _unwatched({**self.inherited, **command.env})
@@ -65,6 +65,33 @@ class Variables:
                 variables["TRAINLAUNCH_LOGIN_HOSTNAME"] = hostname
             return self._overflow.fit(self._watched(_unwatched(variables)), session.argv)
         return {**self.inherited, **(plan.ranks.engine_env if plan.ranks else {})}
+
+    def rank_command(
+        self,
+        ranks: Ranks,
+        proxy_env: Mapping[str, str],
+        descriptors: Sequence[int],
+    ) -> Command:
+        """The planned command, plus whatever the engine has set for this rank's proxy."""
+        engine_had = {**self.inherited, **ranks.engine_env}
+        from_engine = {
+            name: value
+            for name, value in proxy_env.items()
+            if engine_had.get(name) != value
+            and name not in (*_NOT_FOR_RANKS, *self._conventions.host_variables)
+            and not (name.startswith(self._conventions.job_prefix) and name in ranks.command.env)
+        }
+        own_libraries = {**self.inherited, **ranks.command.env}.get("LD_LIBRARY_PATH")
+        if own_libraries and "LD_LIBRARY_PATH" in from_engine:
+            # mpirun adds its prefix, which ranks may need, but not ahead of the user's libraries.
+            folders = f"{own_libraries}:{from_engine['LD_LIBRARY_PATH']}".split(":")
+            from_engine["LD_LIBRARY_PATH"] = ":".join(dict.fromkeys(folders))
+        for alias, name in ranks.aliases.items():
+            if name in proxy_env:
+                from_engine[alias] = proxy_env[name]
+        if descriptors:
+            from_engine["PMI_FD"] = str(descriptors[0])
+        return ranks.command.replace(env={**ranks.command.env, **from_engine})
 
     def close(self) -> None:
         self._overflow.close()
@@ -84,41 +111,20 @@ class Variables:
         }
 
 
-def rank_command(
-    ranks: Ranks,
-    inherited: Mapping[str, str],
-    proxy_env: Mapping[str, str],
-    descriptors: Sequence[int],
-) -> Command:
-    """The planned command, plus whatever the engine has set for this rank's proxy."""
-    engine_had = {**inherited, **ranks.engine_env}
-    from_engine = {
-        name: value
-        for name, value in proxy_env.items()
-        if engine_had.get(name) != value
-        and name not in _NOT_FOR_RANKS
-        and not (name.startswith("SM_") and name in ranks.command.env)
-    }
-    own_libraries = {**inherited, **ranks.command.env}.get("LD_LIBRARY_PATH")
-    if own_libraries and "LD_LIBRARY_PATH" in from_engine:
-        # mpirun adds its prefix, which ranks may need, but not ahead of the user's libraries.
-        folders = f"{own_libraries}:{from_engine['LD_LIBRARY_PATH']}".split(":")
-        from_engine["LD_LIBRARY_PATH"] = ":".join(dict.fromkeys(folders))
-    for alias, name in ranks.aliases.items():
-        if name in proxy_env:
-            from_engine[alias] = proxy_env[name]
-    if descriptors:
-        from_engine["PMI_FD"] = str(descriptors[0])
-    return ranks.command.replace(env={**ranks.command.env, **from_engine})
+def restart_count(env: Environment, own: int) -> int:
+    """Adds to a job's own restarts those of the job whose process has made it, if one has."""
+    around = env.variables.get(env.conventions.restart_variable, "")
+    return own + (int(around) if around.isdecimal() and JOB_VARIABLE in env.variables else 0)
 
 
 def _unwatched(variables: Mapping[str, str]) -> dict[str, str]:
-    """Inside another job, we have inherited its watcher."""
+    """Takes out our own variables, which a process of a job has inherited."""
     ours = (
         inject.WATCH_VARIABLE,
         inject.CHILD_VARIABLE,
         inject.ABOVE_VARIABLE,
         inject.LAUNCHER_VARIABLE,
+        inject.MODULE_VARIABLE,
     )
     kept = {name: value for name, value in variables.items() if name not in ours}
     paths = kept.get("PYTHONPATH", "").split(os.pathsep)
@@ -130,7 +136,8 @@ def _unwatched(variables: Mapping[str, str]) -> dict[str, str]:
 class _Overflow:
     """Fits variables into what the system can pass. Those that do not fit become files."""
 
-    def __init__(self) -> None:
+    def __init__(self, job_prefix: str) -> None:
+        self._job_prefix = job_prefix
         self._directory: str | None = None
         self._files: dict[tuple[str, str], str] = {}
         self._refused: set[str] = set()
@@ -145,13 +152,13 @@ class _Overflow:
         excess = sum(sizes.values()) + sum(map(size_of, argv)) + _MARGIN - os.sysconf("SC_ARG_MAX")
         moved = []
         for name in sorted(sizes, key=sizes.__getitem__, reverse=True):
-            if sizes[name] >= LONGEST_STRING or (excess > 0 and name.startswith("SM_")):
+            if sizes[name] >= LONGEST_STRING or (excess > 0 and name.startswith(self._job_prefix)):
                 excess -= sizes[name] - 200
                 key = name, kept.pop(name)
                 if key not in self._files:
                     self._files[key] = self._write(key[1])
                     moved.append(name)
-                # That name may be another hyperparameter's. This one is in SM_HPS too.
+                # That name may be another hyperparameter's. This one is in the list of all too.
                 kept.setdefault(f"{name}_FILE", self._files[key])
         if moved:
             log.warning(

@@ -13,8 +13,8 @@ SITE_DIRECTORY = os.path.join(DIRECTORY, "site")
 
 #: Set for every process of a job. It marks them as ours, and is the control socket's address.
 JOB_VARIABLE = "TRAINLAUNCH_JOB"
-#: The same for the outermost job, when a training module runs a job inside ours.
-ROOT_VARIABLE = "TRAINLAUNCH_ROOT"
+#: Marks a training module's process, whose jobs the launcher runs. See ``job/launches.py``.
+MODULE_VARIABLE = "TRAINLAUNCH_MODULE"
 #: Names the launcher's child from which a process descends.
 CHILD_VARIABLE = "TRAINLAUNCH_CHILD"
 #: Asks every Python to load the watcher. Its value is SITE_DIRECTORY.

@@ -52,7 +52,6 @@ class PythonStarted(Message):
         age: float = 0,
         is_from_start: bool = True,
         answers: bool = True,
-        is_nested: bool = False,
         dump_target: "tuple[int, int]" = (-1, 0),
         time: float = 0,
     ) -> None:
@@ -66,8 +65,6 @@ class PythonStarted(Message):
         self.is_from_start = is_from_start
         #: It has a thread that gives its ``PythonState``.
         self.answers = answers
-        #: It belongs to a job inside the one that gets this message.
-        self.is_nested = is_nested
         #: The descriptor to which faulthandler writes on SIGURG, and the inode that it must have.
         self.dump_target = dump_target
 
@@ -156,25 +153,18 @@ class ModuleReturned(Message):
         self.failure = failure
 
 
-class StopDeclined(Message):
-    """A training module has no job to pass the stop to, and has removed its handler."""
+class LaunchRequested(Message):
+    """A training module asks for a launch. The descriptor for the answers comes with this."""
 
-    def __init__(self, pid: int) -> None:
-        self.pid = pid
-
-
-class EventForwarded(Message):
-    """An event of a job inside a training module, for the timeline of the job around it."""
-
-    def __init__(self, event: "dict[str, object]") -> None:
-        self.event = event
+    def __init__(self, pickled: bytes) -> None:
+        self.pickled = pickled
 
 
-class Alive(Message):
-    """The script of a job inside a training module has printed, perhaps not to the log."""
+class LaunchStopped(Message):
+    """A training module stops the launch that it has asked for on this connection."""
 
-    def __init__(self, has_progressed: bool) -> None:
-        self.has_progressed = has_progressed
+    def __init__(self, signal: int) -> None:
+        self.signal = signal
 
 
 def socket_name(address: str) -> str:

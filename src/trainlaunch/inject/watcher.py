@@ -23,7 +23,6 @@ from . import (
     CHILD_VARIABLE,
     JOB_VARIABLE,
     LAUNCHER_VARIABLE,
-    ROOT_VARIABLE,
     control,
     describe,
     procfs,
@@ -109,8 +108,7 @@ class _Watch:
         self.main_thread = threading.main_thread().ident if threading else _thread.get_ident()
         #: It is a fork of a rank, and so only seems to be a member of that rank's collective.
         self.inherited_group = inherited_group
-        #: To this job's launcher, and under a training module also to the one around it.
-        self.connections: list[_Connection] = []
+        self.connection: _Connection | None = None
         self.has_finished = False
         self.crash_file: Callable[[], object] = lambda: None
 
@@ -120,48 +118,37 @@ class _Watch:
         # A filter that we do not know may kill the process for opening a socket.
         if procfs.sandbox() != _LAUNCHERS_SANDBOX:
             raise PermissionError
-        job = _VARIABLES[JOB_VARIABLE]
-        addresses = dict.fromkeys((job, _VARIABLES.get(ROOT_VARIABLE, job) if is_active else job))
-        self.connections = list(map(_Connection, addresses))
-        answers = is_active and all(map(self._start_thread, self.connections))
-        lineage, outermost = procfs.lineage(int(_LAUNCHER)), self.connections[-1]
+        connection = self.connection = _Connection(_VARIABLES[JOB_VARIABLE])
+        answers = is_active and self._start_thread(connection)
+        lineage = procfs.lineage(int(_LAUNCHER))
         lineage[0].update(describe.identity(self.inherited_group, process), is_watched=True)
         if is_active:
             # For when the thread cannot answer. By default SIGURG is ignored, so it never kills.
-            faulthandler.register(_signal.SIGURG, outermost.fileno())
+            faulthandler.register(_signal.SIGURG, connection.fileno())
         if is_active and not faulthandler.is_enabled():
-            file = _CrashFile(self.connections[0].fileno())
+            file = _CrashFile(connection.fileno())
             faulthandler.enable(file)
             self.crash_file = ref(file)
-        for connection in self.connections:
-            is_nested = connection is not self.connections[0]
-            dumps = is_active and connection is outermost
-            started = control.PythonStarted(
-                lineage,
-                "" if is_nested else _VARIABLES.get(CHILD_VARIABLE, ""),
-                procfs.age(),
-                is_from_start,
-                answers,
-                is_nested,
-                (connection.fileno() if dumps else -1, connection.inode),
-            )
-            connection.tell(started)
+        child = _VARIABLES.get(CHILD_VARIABLE, "")
+        dump_target = connection.fileno() if is_active else -1, connection.inode
+        connection.tell(
+            control.PythonStarted(lineage, child, procfs.age(), is_from_start, answers, dump_target)
+        )
 
     def disconnect(self) -> None:
         """Leaves a fork as it would be without the watcher."""
-        if self.connections:
+        if self.connection:
             faulthandler.unregister(_signal.SIGURG)
         if self.crash_file():
             faulthandler.disable()
-        for connection in filter(_Connection.is_open, self.connections):
-            connection.close()
-        self.connections = []
+        if self.connection and self.connection.is_open():
+            self.connection.close()
+        self.connection = None
 
     def tell(self, message: control.Message) -> None:
-        # A fork that C code has made still has our connections.
-        if self.pid == os.getpid():
-            for connection in self.connections:
-                connection.tell(message)
+        # A fork that C code has made still has our connection.
+        if self.connection and self.pid == os.getpid():
+            self.connection.tell(message)
 
     def finish(self, report: control.PythonFinished) -> None:
         if not self.has_finished:
@@ -214,7 +201,7 @@ def start() -> None:
 def on_framework() -> None:
     """Watches a program that has begun, and has turned out to be one that trains."""
     global _watch
-    if not _watch.connections:
+    if not _watch.connection:
         _watch = _Watch()
         _watch.connect()
         _watch_the_way_out()
@@ -229,7 +216,7 @@ def on_uncaught() -> None:
     if not (error := _uncaught()):
         return
     report = _watch.ending(error)
-    if not _watch.connections:
+    if not _watch.connection:
         _watch = _Watch(inherited_group=_watch.inherited_group)
         _watch.connect(is_active=False)
     _watch.finish(report)
@@ -261,7 +248,7 @@ def _quietly(work: "Callable[[], object]") -> None:
 
 def _after_fork() -> None:
     global _watch
-    if not _watch.connections:
+    if not _watch.connection:
         return
     _quietly(_watch.disconnect)
     _watch = _Watch(inherited_group="collective" in describe.identity())
@@ -289,7 +276,7 @@ def _watch_fork_if_it_joins() -> None:
     def joined(group: object) -> None:
         c10d._update_default_pg = update
         update(group)
-        if not _watch.connections:
+        if not _watch.connection:
             _quietly(_watch_fork)
 
     c10d._update_default_pg = joined
@@ -385,7 +372,7 @@ def _watch_the_way_out() -> None:
         try:
             exit_(status)
         except SystemExit as error:
-            if _watch.connections:
+            if _watch.connection:
                 try:
                     report = _watch.ending(error)
                     if report.errors:
@@ -396,7 +383,7 @@ def _watch_the_way_out() -> None:
             raise
 
     def shutdown() -> None:
-        if _watch.connections:
+        if _watch.connection:
             _quietly(lambda: _watch.finish(_watch.ending(_uncaught() or SystemExit())))
         join_threads()
 

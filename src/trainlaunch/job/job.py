@@ -1,35 +1,35 @@
-"""The sequence of a job: join the other hosts, run the host's policy, and review the result."""
+"""The sequence of a job: join the other hosts, run the host's life cycle, and review the result."""
 
 from __future__ import annotations
 
+import contextlib
 import logging
-import queue
+import os
 import signal
-from typing import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Callable, Sequence
 
-from trainlaunch.cluster.joining import join
-from trainlaunch.diagnosis.masking import Masker
+from trainlaunch.cluster.link import Link, join
+from trainlaunch.diagnosis.masking import masker
 from trainlaunch.host.attempt import Host
-from trainlaunch.host.events import StacksSignalled, StopSignalled
-from trainlaunch.host.lifecycle import HostPolicy
 from trainlaunch.host.variables import Variables
-from trainlaunch.inject import ROOT_VARIABLE
-from trainlaunch.job.preparation import AttemptPreparation, Parts, preview
+from trainlaunch.inject import JOB_VARIABLE, MODULE_VARIABLE
+from trainlaunch.job.preparation import AttemptPreparation, Parts, Planner, preview
 from trainlaunch.model.environment import Environment
 from trainlaunch.model.errors import LaunchError
 from trainlaunch.model.events import Event, failures_in
-from trainlaunch.model.outcome import Failure, Outcome
+from trainlaunch.model.outcome import Failure, Outcome, signal_name
 from trainlaunch.model.plan import Plan
 from trainlaunch.model.samples import Sample
+from trainlaunch.platforms.registry import choose_runner
 from trainlaunch.runners.base import DistributedRunner, ProcessRunner, Runner
-from trainlaunch.runners.registry import choose_runner, takes_part
 from trainlaunch.system import signals
 from trainlaunch.system.gpus import GpuWatch
 
-log = logging.getLogger("trainlaunch")
+if TYPE_CHECKING:
+    from trainlaunch.host.machine import RealMachine
 
-#: Called with every event of every job in this process.
-observers: list[Callable[[Event], None]] = []
+log = logging.getLogger("trainlaunch")
 
 
 class Job:
@@ -47,15 +47,17 @@ class Job:
         self.mask = masker(env)
         #: Called with each event of this job, in the thread that runs it.
         self.observers: list[Callable[[Event], None]] = []
-        self._events: list[Event] = []
-        self._gpus = GpuWatch(env.variables, env.settings.probe_timeout)
         #: Of the last run, for the report.
         self.samples: Sequence[Sample] = ()
-        self._queue: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._events: list[Event] = []
+        self._gpus = GpuWatch(env.variables, env.settings.probe_timeout)
+        #: Takes a stop's signal. Until the run has begun, it only keeps it.
+        self._early_stops: list[int] = []
+        self._take_stop: Callable[[int], None] = self._early_stops.append
 
     @property
     def tied_hosts(self) -> Sequence[str]:
-        """The leader first. A host that is tied to no other leads itself."""
+        """The hosts that start and fail together, leader first. A lone host leads itself."""
         hosts = tuple(self.runner.tied_hosts(self.env))
         settings = self.env.settings
         is_watched = settings.hang_timeout or settings.startup_timeout or settings.fail_pattern
@@ -80,8 +82,7 @@ class Job:
 
     @property
     def link_port(self) -> int:
-        usual = self.env.settings.link_port + self.parts.link_port_offset
-        return self.env.port_on(self.linked_hosts[0], usual)
+        return self.env.port_on(self.linked_hosts[0], self.env.settings.link_port)
 
     def plan(self) -> Plan:
         """What ``run`` would start. Code that is not there yet is read from a temporary copy."""
@@ -91,10 +92,12 @@ class Job:
         """Returns when the job has ended on every tied host, and none of its processes is left."""
         self._events = []
         try:
-            outcome = self._join_and_run()
+            with signals.forwarded_to(self._signalled):
+                outcome = self._have_launcher_run() or self._run_here()
         finally:
             # What came too late for this run is not for the next.
-            self._queue = queue.SimpleQueue()
+            self._early_stops.clear()
+            self._take_stop = self._early_stops.append
         if outcome.succeeded:
             for warning in self.runner.review(self.env):
                 log.warning("%s", warning)
@@ -105,97 +108,121 @@ class Job:
 
     def stop(self, signal: int = signal.SIGTERM) -> None:
         """Stop the job on every tied host. Safe in any thread, and in a signal handler."""
-        self._queue.put(StopSignalled(int(signal)))
+        self._take_stop(int(signal))
 
-    def _join_and_run(self) -> Outcome:
-        # It needs psutil, which a script that only imports us should not pay for.
-        from trainlaunch.host.machine import Executor, run_host
+    def _run_here(self) -> Outcome:
+        # A script or a training module that only imports us should not pay for this.
+        from trainlaunch.host.machine import Loop, RealMachine
 
         env, hosts = self.env, self.tied_hosts
-        try:
-            # Join first, so that a failed fetch or install reaches every host.
-            link = join(
-                env,
-                self.linked_hosts,
-                self.link_port,
-                self._queue.put,
-                is_loose=self.is_loosely_tied,
-            )
-        except LaunchError as error:
-            return Outcome(Failure(env.current_host, str(error)))
-        is_nested = ROOT_VARIABLE in env.variables
         host = Host(
             env.current_host,
             env.settings,
+            env.conventions,
             is_leader=env.current_host == hosts[0],
             is_tied=len(hosts) > 1,
             is_loosely_tied=self.is_loosely_tied,
             is_only_host=len(env.hosts) == 1,
-            is_nested=is_nested,
-            expects_model=self.parts.expects_model and env.leader in hosts and not is_nested,
-            extra_grace=self.parts.extra_grace,
+            expects_model=self.parts.expects_model and env.leader in hosts and not _is_inside(env),
+            training_module=self.parts.training_module,
             mask=self.mask,
         )
-        policy = HostPolicy(host)
-        executor = Executor(
-            env,
-            link,
-            prepare=self._prepare,
-            post=self._queue.put,
-            mask=self.mask,
-            on_event=self._announce,
-            init=self.parts.init,
-        )
-        outcome = None
-        with signals.forwarded_to(self._signalled):
-            try:
-                outcome = run_host(policy, self._queue, executor)
-            finally:
-                executor.close()
-                self.samples = executor.sampler.samples
-                link.close(lambda: not outcome or bool(policy.stop_signal or signals.stopped_at()))
-        return outcome
+        try:
+            # It joins first, so that a failed fetch or install reaches every host.
+            machine = RealMachine(
+                env,
+                host,
+                Loop(),
+                join=partial(
+                    join, env, self.linked_hosts, self.link_port, is_loose=self.is_loosely_tied
+                ),
+                prepare=self._prepare,
+                on_event=self._announce,
+                init=self.parts.init,
+            )
+        except LaunchError as error:
+            return Outcome(Failure(env.current_host, str(error)))
+        lifecycle, link = machine.lifecycle, machine.link
+        if self.parts.training_module:
+            from trainlaunch.job.launches import LaunchMaker
+
+            assert isinstance(link, Link)
+            machine.make_launch = LaunchMaker(machine, link).make
+        self._pass_stops_to(partial(machine.post, lifecycle.on_stop))
+        try:
+            with signals.forwarded_to(partial(_other_signal, machine)):
+                return machine.loop.run(machine)
+        finally:
+            machine.close()
+            self.samples = machine.sampler.samples
+            link.close(
+                lambda: bool(not lifecycle.outcome or lifecycle.stop_signal or signals.stopped_at())
+            )
+
+    def _have_launcher_run(self) -> Outcome | None:
+        """In a training module's process, the job is a launch. Elsewhere this gives None."""
+        if MODULE_VARIABLE not in os.environ or self.parts.training_module:
+            return None
+        from trainlaunch.job.launches import Caller
+
+        with contextlib.suppress(OSError):
+            caller = Caller(self.env, self.tied_hosts)
+            self._pass_stops_to(caller.stop)
+            return caller.run(self._planner(0), self._announce)
+        return None
 
     def _prepare(self, restarts: int) -> AttemptPreparation:
-        port = self.link_port if len(self.tied_hosts) > 1 else None
-        variables = Variables(self.env, port, restarts)
-        return AttemptPreparation(
-            self.env, self.runner, self.parts, variables, self.mask, self._gpus
-        )
+        # The same on every tied host, because horovodrun gives the leader's variables to all ranks.
+        name = f"{self.link_port}-{restarts}" if len(self.tied_hosts) > 1 else None
+        variables = Variables(self.env, name, restarts)
+        return AttemptPreparation(self.env, self._planner(restarts), variables, self.mask)
+
+    def _planner(self, restarts: int) -> Planner:
+        return Planner(self.env, self.runner, self.parts, restarts, self._gpus, self.mask)
 
     def _announce(self, event: Event) -> None:
         self._events.append(event)
-        for observe in (*self.observers, *observers):
+        for observe in self.observers:
             observe(event)
 
+    def _pass_stops_to(self, take: Callable[[int], None]) -> None:
+        self._take_stop = take
+        for number in self._early_stops:
+            take(number)
+
     def _signalled(self, number: int) -> None:
-        self._queue.put(StacksSignalled() if number == signals.INSPECT else StopSignalled(number))
+        if signals.is_stop(number):
+            self.stop(number if number == signal.SIGINT else signal.SIGTERM)
+
+
+def _other_signal(machine: RealMachine, number: int) -> None:
+    if number == signals.INSPECT:
+        machine.post(machine.lifecycle.on_stacks_wanted)
+    elif not signals.is_stop(number):
+        text = f"Ignoring {signal_name(number)}, which is no stop on this platform"
+        machine.post(machine.log, logging.WARNING, text)
 
 
 def _runner_for(env: Environment, given: Runner | None) -> Runner:
     if isinstance(given, DistributedRunner) and env.distribution_groups:
         # For its complaints about the groups.
-        takes_part(env)
+        env.takes_part()
         if env.current_host not in env.distribution_hosts:
             return ProcessRunner()
     return given or choose_runner(env)
 
 
+def _is_inside(env: Environment) -> bool:
+    """Whether a process of a running job has made this one."""
+    return JOB_VARIABLE in env.variables
+
+
 def _without_others_duties(env: Environment) -> Environment:
     """Switches off the watching and restarting that are not this job's to do on this host."""
     settings = env.settings
-    if ROOT_VARIABLE in env.variables:
-        # The job around this one sees all the hosts.
-        settings = settings.replace(
-            hang_timeout=0, startup_timeout=0, quiet_notice=0, max_restarts=0, require_model=False
-        )
+    if _is_inside(env):
+        settings = settings.without_watching()
     elif env.distributions and env.current_host not in env.distribution_hosts:
         # It may well wait in silence for the hosts that train.
         settings = settings.replace(hang_timeout=0, startup_timeout=0)
     return env.replace(settings=settings)
-
-
-def masker(env: Environment) -> Masker:
-    return Masker(
-        env.variables, env.hyperparameters, env.framework_parameters, env.hyperparameters_as_typed
-    )

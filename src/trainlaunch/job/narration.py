@@ -15,8 +15,8 @@ from trainlaunch.model.environment import Environment
 from trainlaunch.model.errors import LaunchError, setting_key
 from trainlaunch.model.events import Event, RanksSeen, TasksStarted, seconds_by_activity
 from trainlaunch.model.samples import Sample, idle_gpus
-from trainlaunch.runners.base import Runner
-from trainlaunch.runners.registry import DISTRIBUTIONS
+from trainlaunch.platforms.registry import platform_of
+from trainlaunch.runners.base import Runner, runner_for
 
 log = logging.getLogger("trainlaunch")
 
@@ -24,7 +24,7 @@ _ADVICE_SECONDS = 600
 
 
 def distribution_name(env: Environment, runner: Runner | None) -> str:
-    """``runner`` is one that was passed in."""
+    """The name for the log and the report. ``runner`` is one that was passed in."""
     if runner:
         return runner.name or type(runner).__name__
     return env.distributions[0] if env.distributions else "none"
@@ -77,7 +77,7 @@ class Advice:
 def _shape(env: Environment, runner: Runner | None) -> tuple[str, Sequence[str], int]:
     """The distribution's name, the tied hosts, and the number of processes on this one."""
     name = distribution_name(env, runner)
-    runner = runner or DISTRIBUTIONS[name]()
+    runner = runner or runner_for(name, platform_of(env).distributions)
     tied = runner.tied_hosts(env)
     return name, tied, runner.processes_here(env) if env.current_host in tied else 1
 

@@ -13,20 +13,25 @@ import socket
 import tempfile
 import threading
 from dataclasses import dataclass
-from typing import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Callable, Iterator, Protocol, Sequence
 
 from trainlaunch.cluster.messages import Member, Ready
 from trainlaunch.cluster.names import Resolver
-from trainlaunch.cluster.ssh import JobSsh
-from trainlaunch.host.actions import Planned, Step
-from trainlaunch.host.variables import Variables
-from trainlaunch.model.entry_point import EntryPoint
+from trainlaunch.host.interface import Planned
+from trainlaunch.host.variables import Variables, restart_count
 from trainlaunch.model.environment import Environment
 from trainlaunch.model.errors import LaunchError
-from trainlaunch.model.plan import Command, Plan
+from trainlaunch.model.outcome import Failure
+from trainlaunch.model.plan import Command, EntryPoint, Plan, Step
+from trainlaunch.model.platform import TrainingModule
+from trainlaunch.model.record import Record
+from trainlaunch.platforms.registry import platform_of
 from trainlaunch.runners.base import Runner
 from trainlaunch.staging import entry_points, steps
 from trainlaunch.system.gpus import GpuWatch
+
+if TYPE_CHECKING:
+    from trainlaunch.cluster.ssh import JobSsh
 
 log = logging.getLogger("trainlaunch")
 
@@ -34,42 +39,42 @@ _LONGEST_LOGGED = 4000
 
 
 def staged_entry_point(env: Environment, code: str) -> EntryPoint:
-    """``code`` is where it can be looked at, which in a dry run is not where it would run."""
-    platform = env.platform
+    """The user's program. ``code`` is where it is now, which in a dry run is a temporary copy."""
+    env = platform_of(env).with_script_inputs(env)
     name, kind = _name_and_kind(env, code)
-    if command := env.option("command").text():
+    if command := env.options.command.text():
         launch: Sequence[str] = ("/bin/bash", "-e", "-c", command)
     else:
-        if kind == "package" and not platform.runs_packages and name.endswith(".py"):
+        if kind == "package" and not env.conventions.runs_packages and name.endswith(".py"):
             kind = "script"
         launch = entry_points.launch_arguments(name, kind, code)
-    arguments, variables = tuple(platform.script_arguments(env)), platform.script_variables(env)
-    entry = EntryPoint(name, kind, env.code_dir, launch, arguments, variables, env.variables)
-    return entry.replace(omitted=platform.omitted_defaults)
+    arguments = tuple(env.arguments)
+    return EntryPoint(
+        name, kind, env.code_dir, launch, arguments, env.script_variables, env.variables
+    )
 
 
 def _name_and_kind(env: Environment, code: str) -> tuple[str, str]:
-    if env.option("command").text():
+    if env.options.command.text():
         return "the command", "executable"
-    name = entry_points.check_name(env.program, env.code_dir, env.option("program").key)
+    name = entry_points.check_name(env.program, env.code_dir, env.options.program.key)
     return name, entry_points.kind_of(name, code)
 
 
 @dataclass(frozen=True)
-class Parts:
+class Parts(Record):
     """Where ``train``, a training module and the compatibility layer differ from a library call."""
 
     #: Whether to fetch the code and install what it needs.
     stage: bool = True
-    resolve_hosts: bool = True
     entry_point: Callable[[Environment, str], EntryPoint] = staged_entry_point
     #: Called first, after joining the other hosts, so that its error reaches them all.
     set_up: Callable[[], None] = lambda: None
     expects_model: bool = True
     #: Whether hosts with no distribution share failures, stops and restarts.
     ties_loosely: bool = False
-    link_port_offset: int = 0
-    extra_grace: float = 0
+    #: The function that the entry point calls. It waits for the hosts' names by itself.
+    training_module: TrainingModule | None = None
     #: The process that adopts our orphans, and kills them when we exit.
     init: int | None = None
 
@@ -77,15 +82,18 @@ class Parts:
 def make_plan(
     env: Environment, runner: Runner, parts: Parts, code: str, *, is_restart: bool = False
 ) -> Plan:
-    env = runner.amend(env)
+    """Has the runner plan the staged code, and adds the key and the server for any SSH."""
+    env = platform_of(env).with_tuning(runner.amend(env))
     entry = parts.entry_point(env, code)
-    entry = entry.replace(env={**env.platform.image_variables(env), **entry.env})
+    entry = entry.replace(env={**env.tuning.image, **entry.env}, omitted=env.tuning.omitted)
     plan = runner.plan(env, entry, runner.probe(env).replace(is_restart=is_restart))
     if not (plan.tasks or plan.ranks or len(runner.tied_hosts(env)) > 1):
         raise LaunchError(f"{type(runner).__name__} planned no task. Give its Plan one.")
     if not (plan.ssh and plan.ssh.port):
         return plan
-    ssh = JobSsh(plan.ssh, env.variables, env.network)
+    from trainlaunch.cluster.ssh import JobSsh
+
+    ssh = JobSsh(plan.ssh, env)
     # A script's own launcher may log in to the leader too.
     servers = [ssh.server_command()] if plan.ssh.session or not env.is_leader else []
     return plan.replace(steps=[*plan.steps, ssh.key_command()], services=[*plan.services, *servers])
@@ -114,7 +122,7 @@ def preview(env: Environment, runner: Runner, parts: Parts) -> tuple[list[Comman
 
 
 def _fetch_step(env: Environment) -> Command | None:
-    if env.option("command").text() and not env.option("source").text():
+    if env.options.command.text() and not env.options.source.text():
         return None
     return steps.fetch_step(env, _name_and_kind(env, env.code_dir)[0])
 
@@ -128,34 +136,105 @@ def _install_steps(env: Environment, parts: Parts, code: str) -> list[Step]:
     return [Step(command, phase) for phase, command in installs.items()]
 
 
-class AttemptPreparation:
-    """Each ``advance`` runs in a thread, and may outlast the attempt."""
+class Plans(Protocol):
+    """Gives an attempt's steps one by one, and last its Plan. A launch's is in another process."""
+
+    def advance(self) -> Step | Plan | Failure: ...
+
+    def waiting_for(self) -> str: ...
+
+    def close(self) -> None: ...
+
+
+class Planner:
+    """Stages the code and plans. Each ``advance`` runs in a thread, and may outlast the attempt."""
 
     def __init__(
         self,
         env: Environment,
         runner: Runner,
         parts: Parts,
-        variables: Variables,
-        mask: Callable[[str], str],
+        restarts: int,
         gpus: GpuWatch,
+        mask: Callable[[str], str],
     ) -> None:
-        self._gpus = gpus
-        self.variables = variables
-        self.phase = "run"
-        self._env, self._runner, self._parts, self._mask = env, runner, parts, mask
-        self._sequence = self._prepare()
+        self._env, self._runner, self._parts = env, runner, parts
+        self._restarts, self._gpus, self._mask = restarts, gpus, mask
+        #: The part of the job that an error now belongs to.
+        self._phase = "run"
         self._resolver: Resolver | None = None
+        self._sequence = self._steps_and_plan()
+
+    def advance(self) -> Step | Plan | Failure:
+        try:
+            return next(self._sequence)
+        except BaseException as error:
+            failure = Failure.from_error(self._env.current_host, error, self._mask)
+            return failure.replace(phase=self._phase)
+
+    def waiting_for(self) -> str:
+        return self._resolver.waiting_for() if self._resolver else ""
+
+    def close(self) -> None:
+        if self._resolver:
+            self._resolver.cancel()
+        if self._phase == "fetch":
+            steps.tidy(self._env.code_dir)
+
+    def _steps_and_plan(self) -> Iterator[Step | Plan]:
+        env = self._env
+        if self._restarts:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(env.conventions.failure_file)
+            self._gpus.wait_until_free()
+        else:
+            if env.settings.max_restarts and env.devices.gpus:
+                self._gpus.note_start()
+            self._parts.set_up()
+            limit, remedy = env.settings.join_timeout, env.conventions.name_service
+            self._resolver = Resolver(self._names_to_resolve(), limit, remedy)
+            if self._parts.stage:
+                yield from self._stage()
+            self._resolver.wait()
+        is_restart = bool(restart_count(env, self._restarts))
+        yield make_plan(env, self._runner, self._parts, env.code_dir, is_restart=is_restart)
+
+    def _names_to_resolve(self) -> list[str]:
+        env = self._env
+        if len(env.hosts) == 1 or self._parts.training_module or not env.network.awaits_names:
+            return []
+        return list(filter(None, map(env.network.known_address, env.hosts)))
+
+    def _stage(self) -> Iterator[Step]:
+        env = self._env
+        self._phase = "fetch"
+        fetching = _fetch_step(env)
+        os.makedirs(env.code_dir, exist_ok=True)
+        if fetching:
+            yield Step(fetching, "fetch")
+        yield from _install_steps(env, self._parts, env.code_dir)
+        self._phase = "run"
+
+
+class AttemptPreparation:
+    """Passes a planner's steps on, and then makes what its Plan needs on this host."""
+
+    def __init__(
+        self, env: Environment, planner: Plans, variables: Variables, mask: Callable[[str], str]
+    ) -> None:
+        self.variables = variables
+        self._env, self._planner, self._mask = env, planner, mask
+        self._sequence = self._prepare()
         self._ssh: JobSsh | None = None
         self._private_dir = ""
         self._lock = threading.Lock()
         self._is_closed = False
 
-    def advance(self) -> Step | Planned:
+    def advance(self) -> Step | Planned | Failure:
         return next(self._sequence)
 
     def waiting_for(self) -> str:
-        return self._resolver.waiting_for() if self._resolver else ""
+        return self._planner.waiting_for()
 
     def authorize(self, leader_key: str) -> None:
         assert self._ssh
@@ -170,35 +249,20 @@ class AttemptPreparation:
     def close(self) -> None:
         with self._lock:
             self._is_closed = True
-        if self._resolver:
-            self._resolver.cancel()
-        if self.phase == "fetch":
-            steps.tidy(self._env.code_dir)
+        self._planner.close()
         if self._private_dir:
             shutil.rmtree(self._private_dir, ignore_errors=True)
 
-    def _prepare(self) -> Iterator[Step | Planned]:
-        env = self._env
-        if self.variables.restarts:
-            env.platform.results(env.variables).forget_failure()
-            self._gpus.wait_until_free()
-        else:
-            if env.settings.max_restarts and env.devices.gpus:
-                self._gpus.note_start()
-            self._parts.set_up()
-            self._resolver = Resolver(self._names_to_resolve(), env.settings.join_timeout)
-            if self._parts.stage:
-                yield from self._stage()
-            self._resolver.wait()
-        # Inside a training module, it is the job around this one that restarts.
-        is_restart = self.variables.inherited.get("SM_RESTART_COUNT", "0") != "0"
-        plan = make_plan(env, self._runner, self._parts, env.code_dir, is_restart=is_restart)
+    def _prepare(self) -> Iterator[Step | Planned | Failure]:
+        while not isinstance(plan := self._planner.advance(), Plan):
+            yield plan
         self._log_plan(plan)
         if plan.ssh:
             self._set_up_ssh(plan)
         yield from (Step(command, "set-up") for command in plan.steps)
         host_key = self._ssh.public_key() if self._ssh else ""
-        yield Planned(plan, Ready(socket.gethostname(), host_key, plan.slots, env.devices.gpus))
+        gpus = self._env.devices.gpus
+        yield Planned(plan, Ready(socket.gethostname(), host_key, plan.slots, gpus))
 
     def _log_plan(self, plan: Plan) -> None:
         for line in map(self._mask, str(plan).splitlines()):
@@ -208,24 +272,9 @@ class AttemptPreparation:
             shown = line if len(line) <= _LONGEST_LOGGED else f"{line[:_LONGEST_LOGGED]} ..."
             log.log(level, "%s", shown)
 
-    def _names_to_resolve(self) -> list[str]:
-        env = self._env
-        is_skipped = env.option("skip_name_lookup").text().lower() == "true"
-        if is_skipped or len(env.hosts) == 1 or not self._parts.resolve_hosts:
-            return []
-        return [env.address_of(host) for host in env.hosts]
-
-    def _stage(self) -> Iterator[Step]:
-        env = self._env
-        self.phase = "fetch"
-        fetching = _fetch_step(env)
-        os.makedirs(env.code_dir, exist_ok=True)
-        if fetching:
-            yield Step(fetching, "fetch")
-        yield from _install_steps(env, self._parts, env.code_dir)
-        self.phase = "run"
-
     def _set_up_ssh(self, plan: Plan) -> None:
+        from trainlaunch.cluster.ssh import JobSsh
+
         assert plan.ssh
         with self._lock:
             if self._is_closed:
@@ -233,5 +282,5 @@ class AttemptPreparation:
             os.mkdir(plan.ssh.directory, 0o700)
             self._private_dir = plan.ssh.directory
             if plan.ssh.port:
-                self._ssh = JobSsh(plan.ssh, self._env.variables, self._env.network)
+                self._ssh = JobSsh(plan.ssh, self._env)
                 self._ssh.write_server(self.variables.for_login(plan))

@@ -1,68 +1,118 @@
-"""A training module: a container's own function, called in place of our launch.
+"""A training module: a container's own function, called in place of our own staging and plan.
 
 The function runs in a process of its own, as a task like any other. So whatever it does, the job
-keeps its stop handling, its exit status and its failure reason. ``module_process`` is that process.
+keeps its stop handling, its exit status and its failure reason. When it calls ``entry_point.run``,
+the launcher runs the script for it: see ``launches.py``.
+
+This file is also that process. Usage: training_module MODULE:FUNCTION LOG_LEVEL
 """
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
+import importlib
+import logging
 import os
+import signal
 import sys
+import threading
+from typing import NoReturn
 
+from trainlaunch.inject import JOB_VARIABLE, MODULE_VARIABLE, control
 from trainlaunch.job.job import Job
+from trainlaunch.job.launches import own_streams
 from trainlaunch.job.preparation import Parts
-from trainlaunch.model.entry_point import EntryPoint
-from trainlaunch.model.environment import CONTAINERS, Environment
+from trainlaunch.model.environment import Environment
 from trainlaunch.model.errors import LaunchError
+from trainlaunch.model.outcome import Failure
+from trainlaunch.model.plan import EntryPoint
+from trainlaunch.model.record import to_json
 from trainlaunch.runners.base import DistributedRunner, ProcessRunner, WrappingRunner
-from trainlaunch.runners.registry import takes_part
-from trainlaunch.system import installation
-from trainlaunch.system.programs import is_installed
-
-_XGBOOST = "sagemaker_xgboost_container"
-# A job that the function runs has the same stop_grace, and knows the better reason.
-_EXTRA_GRACE_SECONDS = 2
 
 
 class _TiedRunner(DistributedRunner, WrappingRunner):
     """Runs the function once on each host that trains."""
 
 
-def is_wanted(env: Environment) -> bool:
-    """The work of one of AWS's container packages is ours, unless it would run on our toolkit."""
-    package = (env.training_module or "").partition(".")[0]
-    if package not in CONTAINERS:
-        return bool(package)
-    if package == _XGBOOST:
-        # With no script it is the built-in algorithm. A script it would run by an older toolkit.
-        return not env.program and is_installed(package)
-    return is_installed(package) and not installation.is_bundle()
-
-
 def module_job(env: Environment, parts: Parts) -> Job:
-    own = dataclasses.replace(
-        parts,
-        # The function does these itself.
-        stage=False,
-        resolve_hosts=False,
-        entry_point=_entry_point,
-        # A job that the function starts has a link of its own.
-        link_port_offset=1,
-        extra_grace=_EXTRA_GRACE_SECONDS,
-    )
-    # That job also knows whose lines are whose.
+    """The job whose one task calls ``env.training_module``."""
+    own = parts.replace(stage=False, entry_point=_entry_point, training_module=env.training_module)
+    # The function's own lines are no rank's. Its launches read these settings for themselves.
     env = env.replace(settings=env.settings.replace(rank_tags=False, log_ranks=()))
-    return Job(env, _TiedRunner() if takes_part(env) else ProcessRunner(), parts=own)
+    return Job(env, _TiedRunner() if env.takes_part() else ProcessRunner(), parts=own)
 
 
 def _entry_point(env: Environment, code: str) -> EntryPoint:
-    option = env.option("training_module")
+    assert env.training_module
+    option, variables = env.training_module.target, env.training_module.variables
     target = option.text()
     if not all(target.partition(":")):
         raise LaunchError(f"{option.key} is {target!r}. Write it as module:function.")
-    launch = (sys.executable, "-m", "trainlaunch.job.module_process", target, str(env.log_level))
-    # With the counts at hand, the function's own Environment need not probe again.
-    counts = {"SM_NUM_GPUS": str(env.devices.gpus), "SM_NUM_NEURONS": str(env.devices.neurons)}
-    variables = {**env.platform.job_variables(env), **counts}
+    launch = (sys.executable, "-m", __name__, target, str(env.log_level))
     return EntryPoint(target, "module", os.getcwd(), launch, (), variables, env.variables)
+
+
+def _call(target: str, log_level: str) -> None:
+    module_name, _, function = target.partition(":")
+    launcher = os.environ[JOB_VARIABLE]
+    os.environ[MODULE_VARIABLE] = own_streams()
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    sys.argv[:] = ["train"]
+    try:
+        module = importlib.import_module(module_name)
+        # Containers count on the launcher to give their loggers somewhere to write.
+        logging.basicConfig(format="%(name)s: %(message)s", level=int(log_level))
+        for chatty in ("boto3", "botocore", "s3transfer"):
+            logging.getLogger(chatty).setLevel(max(int(log_level), logging.WARNING))
+        getattr(module, function)()
+    except SystemExit as request:
+        if request.code not in (None, 0):
+            _exit_soon(request.code & 255 or 1 if isinstance(request.code, int) else 1)
+            raise
+    except BaseException as error:
+        if failure := _failure_behind(error):
+            _wait_for_release(launcher, failure)
+        _exit_soon(1)
+        raise
+    _wait_for_release(launcher, None)
+
+
+def _failure_behind(error: BaseException | None) -> Failure | None:
+    """The failure of a job that the function ran, if that is what the error says."""
+    failure = getattr(error, "failure", None)
+    if isinstance(failure, Failure):
+        return failure
+    # Containers re-raise an error as a new one of the same class.
+    context = error and (error.__cause__ or error.__context__)
+    return _failure_behind(context) if context and type(context) is type(error) else None
+
+
+def _wait_for_release(launcher: str, failure: Failure | None) -> NoReturn:
+    """Reports the function's end, and stays: TensorFlow's container has its server here."""
+    _flush()
+    with contextlib.suppress(OSError), contextlib.closing(control.connect(launcher)) as connection:
+        connection.sendall(control.ModuleReturned(os.getpid(), to_json(failure)).encode())
+        connection.recv(1)
+    _exit(failure.exit_code if failure else 0)
+
+
+def _exit_soon(status: int) -> None:
+    timer = threading.Timer(1, _exit, [status])
+    timer.name, timer.daemon = "exit", True
+    timer.start()
+
+
+def _exit(status: int) -> NoReturn:
+    """Exits at once, because the interpreter would wait for ever for a container's servers."""
+    _flush()
+    os._exit(status)
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+
+
+if __name__ == "__main__":
+    _call(*sys.argv[1:])

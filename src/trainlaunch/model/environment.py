@@ -1,31 +1,31 @@
-"""The Environment and its parts."""
+"""The Environment, which is the job as plain data, and its parts."""
 
 from __future__ import annotations
 
 import logging
 import os
 from dataclasses import dataclass, field
-from typing import Any, Mapping
+from typing import Any, Callable, ClassVar, Mapping, Sequence
 
 from trainlaunch.model import hyperparameters as hp
 from trainlaunch.model.errors import LaunchError, suggest
-from trainlaunch.model.platform import Network, Option, Platform
+from trainlaunch.model.platform import Conventions, Network, Options, TrainingModule, Tuning
 from trainlaunch.model.record import Record
 from trainlaunch.model.settings import Settings
 
-#: AWS's container packages, whose work we do when they are not installed, and their frameworks.
-CONTAINERS = {
-    "sagemaker_mxnet_container": "mxnet",
-    "sagemaker_pytorch_container": "pytorch",
-    "sagemaker_sklearn_container": None,
-    "sagemaker_tensorflow_container": "tensorflow",
-    "sagemaker_xgboost_container": None,
+_USUAL_FOLDERS = {
+    "code_dir": "code",
+    "model_dir": "model",
+    "checkpoint_dir": "checkpoints",
+    "input_dir": "input",
+    "output_dir": "output",
 }
-_LOG_LEVELS = ("critical", "debug", "error", "fatal", "info", "notset", "warn", "warning")
 
 
 @dataclass(frozen=True)
 class Devices(Record):
+    """How many processors of each kind this host has."""
+
     cpus: int = 1
     gpus: int = 0
     neurons: int = 0
@@ -33,14 +33,16 @@ class Devices(Record):
 
 @dataclass(frozen=True)
 class Channel(Record):
+    """One named input of the job."""
+
     name: str
     #: A directory, except in Pipe mode: see ``pipe``.
     path: str
     #: "File", "FastFile" or "Pipe".
-    mode: str
-    sharded: bool
-    record_io: bool
-    content_type: str | None
+    mode: str = "File"
+    sharded: bool = False
+    record_io: bool = False
+    content_type: str | None = None
 
     def pipe(self, epoch: int) -> str:
         """The FIFO for an epoch in Pipe mode. It may appear some time after the job starts."""
@@ -49,6 +51,8 @@ class Channel(Record):
 
 @dataclass(frozen=True)
 class InstanceGroup(Record):
+    """Hosts of one type, in a job that may have several."""
+
     name: str
     instance_type: str
     hosts: tuple[str, ...]
@@ -56,63 +60,67 @@ class InstanceGroup(Record):
 
 @dataclass(frozen=True)
 class Environment(Record):
-    """The job, as this host sees it. Get one from ``Environment.load()``."""
+    """The job, as this host sees it. A platform makes it, and need give only the first fields."""
 
-    platform: Platform
-    network: Network
+    #: Reads this process's job, whatever its platform. ``platforms/registry.py`` sets it to its
+    #: ``load_environment``, so that the records need not know any platform.
+    load: ClassVar[Callable[..., Environment]]
+
+    #: The ``name`` of the platform that has made it.
+    platform: str
+    #: The job's own folder.
     base_dir: str
-    current_host: str
-    hosts: tuple[str, ...]
-    network_interface: str
-    instance_type: str
-    instance_group: str
-    instance_groups: tuple[InstanceGroup, ...]
-    channels: Mapping[str, Channel]
-    devices: Devices
-    settings: Settings
-    #: The three files and the variables, as given.
-    resource_config: Mapping[str, Any] = field(repr=False)
-    input_data_config: Mapping[str, Any] = field(repr=False)
-    raw_hyperparameters: Mapping[str, Any] = field(repr=False)
+    options: Options
+    #: The variables that the launcher was given, which the script inherits.
     variables: Mapping[str, str] = field(repr=False)
-    #: Empty unless the job has chosen one; see ``checkpoint_dir``.
-    checkpoint_path: str = ""
 
-    @classmethod
-    def load(
-        cls,
-        variables: Mapping[str, str] | None = None,
-        *,
-        resource_config: Mapping[str, Any] | None = None,
-        input_data_config: Mapping[str, Any] | None = None,
-        hyperparameters: Mapping[str, Any] | None = None,
-    ) -> Environment:
-        """Read the job. Each argument replaces ``os.environ`` or the content of one file."""
-        from trainlaunch import platforms
+    # The hosts. Their names need not resolve: see ``Network``.
+    current_host: str = "localhost"
+    hosts: tuple[str, ...] = ("localhost",)
+    network: Network = field(default_factory=Network)
+    network_interface: str = "eth0"
+    instance_type: str = "local"
+    instance_group: str = ""
+    instance_groups: tuple[InstanceGroup, ...] = ()
+    topology: Sequence[Mapping[str, Any]] = field(default=(), repr=False)
+    #: All hosts in the order of their ranks, if that is not the order of their groups.
+    rank_order: tuple[str, ...] = ()
+    devices: Devices = field(default_factory=Devices)
 
-        variables = dict(os.environ if variables is None else variables)
-        platform = platforms.detect(variables)
-        return platform.load(variables, resource_config, input_data_config, hyperparameters)
+    # Folders. Each that is left empty lies in ``base_dir``.
+    code_dir: str = ""
+    model_dir: str = ""
+    checkpoint_dir: str = ""
+    input_dir: str = ""
+    output_dir: str = ""
+    channels: Mapping[str, Channel] = field(default_factory=dict)
+    #: An S3 address for the files in ``output_intermediate_dir``.
+    intermediate_destination: str = ""
 
-    @property
-    def code_dir(self) -> str:
-        return self.platform.code_dir(self)
+    # What the script receives.
+    arguments: Sequence[str] = field(default=(), repr=False)
+    script_variables: Mapping[str, str] = field(default_factory=dict, repr=False)
+    #: Its hyperparameters, each as JSON or as plain text.
+    raw_hyperparameters: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    framework_parameters: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
-    @property
-    def model_dir(self) -> str:
-        return os.path.join(self.base_dir, "model")
+    # How it is run.
+    settings: Settings = field(default_factory=Settings)
+    #: The distributions that are on without the setting ``distribution``, highest priority first.
+    switched_on: tuple[str, ...] = ()
+    #: The framework that the image is for, unless the setting ``framework`` names one.
+    image_framework: str | None = None
+    training_module: TrainingModule | None = None
+    job_name: str | None = None
+    region: str | None = None
+    log_level: int = logging.INFO
+    conventions: Conventions = field(default_factory=Conventions, repr=False)
+    tuning: Tuning = field(default_factory=Tuning, repr=False)
 
-    @property
-    def checkpoint_dir(self) -> str:
-        return self.checkpoint_path or os.path.join(self.base_dir, "checkpoints")
-
-    @property
-    def input_dir(self) -> str:
-        return os.path.join(self.base_dir, "input")
-
-    @property
-    def output_dir(self) -> str:
-        return os.path.join(self.base_dir, "output")
+    def __post_init__(self) -> None:
+        for name, folder in _USUAL_FOLDERS.items():
+            if not getattr(self, name):
+                object.__setattr__(self, name, os.path.join(self.base_dir, folder))
 
     @property
     def output_data_dir(self) -> str:
@@ -125,20 +133,12 @@ class Environment(Record):
     @property
     def hyperparameters(self) -> dict[str, Any]:
         """The script's hyperparameters, decoded."""
-        return {name: hp.decode(raw) for name, raw in self._for_script().items()}
+        return {name: hp.decode(raw) for name, raw in self.raw_hyperparameters.items()}
 
     @property
     def hyperparameters_as_typed(self) -> dict[str, Any]:
-        """The same, except that a bare number keeps its spelling."""
-        return {name: hp.as_typed(raw) for name, raw in self._for_script().items()}
-
-    @property
-    def framework_parameters(self) -> dict[str, Any]:
-        return self.platform.framework_parameters(self)
-
-    @property
-    def topology(self) -> list[dict[str, Any]]:
-        return [dict(entry) for entry in self.resource_config.get("topology") or ()]
+        """The script's hyperparameters, decoded, except that a bare number keeps its spelling."""
+        return {name: hp.as_typed(raw) for name, raw in self.raw_hyperparameters.items()}
 
     def address_of(self, host: str) -> str:
         """The name or address at which a host is reached."""
@@ -148,56 +148,29 @@ class Environment(Record):
         """The port to use on a host. Hosts that share a network cannot all have the usual one."""
         return self.network.port_on(self.hosts.index(host) if host in self.hosts else 0, usual)
 
-    def option(self, name: str) -> Option:
-        return self.platform.option(self, name)
-
     @property
     def program(self) -> str | None:
-        return self.option("program").text() or None
+        return self.options.program.text() or None
 
     @property
     def submit_directory(self) -> str:
-        return self.option("source").text() or self.code_dir
-
-    @property
-    def training_module(self) -> str | None:
-        return self.option("training_module").text() or None
+        return self.options.source.text() or self.code_dir
 
     @property
     def framework(self) -> str | None:
         """The framework whose container's defaults the job gets."""
-        package = (self.training_module or "").partition(".")[0]
-        return self.settings.framework or CONTAINERS.get(package)
-
-    @property
-    def job_name(self) -> str | None:
-        return self.option("job_name").text() or None
-
-    @property
-    def region(self) -> str | None:
-        fallback = self.variables.get("AWS_DEFAULT_REGION") or self.variables.get("AWS_REGION")
-        return self.option("region").text() or fallback
-
-    @property
-    def log_level(self) -> int:
-        option = self.option("log_level")
-        word = str(hp.unwrap(option.value)).strip().lower().replace("logging.", "")
-        if option.value is None or not word.isalpha():
-            return option.integer(logging.INFO, 0)
-        if word not in _LOG_LEVELS:
-            raise LaunchError(f"{option.key} is {option.value!r}. {suggest(word, _LOG_LEVELS)}")
-        return int(getattr(logging, word.upper()))
+        return self.settings.framework or self.image_framework
 
     @property
     def distributions(self) -> tuple[str, ...]:
         """The distributions asked for, highest priority first."""
         if self.settings.distribution:
             return () if self.settings.distribution == "none" else (self.settings.distribution,)
-        return self.platform.distributions(self)
+        return self.switched_on
 
     @property
     def distribution_groups(self) -> tuple[str, ...]:
-        option = self.option("distribution_groups")
+        option = self.options.distribution_groups
         groups = hp.unwrap(option.value)
         if groups is None:
             return (self.instance_group,) if self.distributions else ()
@@ -213,11 +186,11 @@ class Environment(Record):
 
         Where the job names no distribution and no group, that is all of them.
         """
-        chosen = self.distribution_groups
-        if not self.instance_groups or not (chosen or self.distributions):
-            return self.platform.in_order(self.hosts)
-        groups = [group for group in self.instance_groups if group.name in chosen]
-        return self.platform.in_order([host for group in groups for host in group.hosts])
+        chosen, hosts = self.distribution_groups, self.hosts
+        if self.instance_groups and (chosen or self.distributions):
+            groups = [group for group in self.instance_groups if group.name in chosen]
+            hosts = tuple(host for group in groups for host in group.hosts)
+        return tuple(host for host in self.rank_order if host in hosts) or hosts
 
     @property
     def leader(self) -> str:
@@ -227,6 +200,17 @@ class Environment(Record):
     def is_leader(self) -> bool:
         return self.current_host == self.leader
 
-    def _for_script(self) -> dict[str, Any]:
-        raw = self.raw_hyperparameters
-        return {name: raw[name] for name in raw if self.platform.is_for_script(self, name)}
+    def takes_part(self) -> bool:
+        """Whether a distribution is on, and this host is one of those that train together."""
+        if not self.distributions:
+            return False
+        known = [group.name for group in self.instance_groups]
+        unknown = [name for name in self.distribution_groups if name not in known]
+        if known and unknown:
+            raise LaunchError(
+                f"The job has no instance group {unknown[0]}. {suggest(unknown[0], known)}"
+            )
+        if not self.distribution_hosts:
+            key, wanted = self.options.distribution_groups.key, self.distributions[0]
+            raise LaunchError(f"{wanted} is on, but {key} is empty. {suggest('', known)}")
+        return self.current_host in self.distribution_hosts

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 from typing import Iterable
 
 SETTING_PREFIX = "sagemaker_launcher_"
@@ -14,6 +13,8 @@ class LaunchError(Exception):
 
 def suggest(given: str, valid: Iterable[str]) -> str:
     """A sentence that offers the nearest valid name, or all of them when none is near."""
+    import difflib
+
     names = sorted(valid)
     nearest = difflib.get_close_matches(given, names, n=1)
     return f"Did you mean {nearest[0]}?" if nearest else f"Use one of: {', '.join(names)}."

@@ -29,7 +29,6 @@ class ProcessStarted(Event):
     pid: int
 
 
-@dataclass(frozen=True)
 class TasksStarted(Event):
     """All that this host starts by itself are running. An engine's ranks may follow."""
 
@@ -48,7 +47,6 @@ class FailureFound(Event):
     failure: Failure
 
 
-@dataclass(frozen=True)
 class RanksSeen(Event):
     """The script has started ranks of its own, or has joined a collective."""
 

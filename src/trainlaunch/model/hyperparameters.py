@@ -1,11 +1,15 @@
-"""Decodes hyperparameters, and encodes them again as variables."""
+"""Decodes the values that users give, and checks that they can be passed to a program."""
 
 from __future__ import annotations
 
 import json
+import re
 from typing import Any
 
 from trainlaunch.model.errors import LaunchError
+
+#: Linux refuses to start a program if any one argument or variable is this long.
+LONGEST_STRING = 128 * 1024
 
 
 def decode(value: Any) -> Any:
@@ -61,3 +65,15 @@ def to_integer(name: str, value: Any, lowest: int, highest: int | None = None) -
         return number
     span = f"from {lowest} to {highest}" if highest else f"of {lowest} or more"
     raise LaunchError(f"{name} is {value!r}. Set it to a whole number {span}.")
+
+
+def size_of(text: str) -> int:
+    """The room that a text takes in a new process: its bytes, a NUL and a pointer."""
+    return (len(text) if text.isascii() else len(text.encode(errors="replace"))) + 9
+
+
+def unpassable(text: str) -> str | None:
+    """Says why a text cannot be passed, if it cannot."""
+    if "\0" in text or (not text.isascii() and re.search("[\ud800-\udc7f\udd00-\udfff]", text)):
+        return "it holds a NUL or an invalid character"
+    return "it is longer than 128 KiB" if size_of(text) >= LONGEST_STRING else None

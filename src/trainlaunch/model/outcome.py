@@ -1,16 +1,21 @@
-"""How a job ended."""
+"""How a job has ended, and how a process has. An exit status is negative for a signal."""
 
 import enum
+import signal
+import traceback
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Optional, Tuple
+from typing import TYPE_CHECKING, Callable, Optional, Tuple
 
+from trainlaunch.model.errors import LaunchError
 from trainlaunch.model.record import Record
 
 if TYPE_CHECKING:
     from trainlaunch.model.events import Event
 
-# SageMaker shows this many characters of the failure file.
-REASON_LIMIT = 1024
+#: No reason is longer, so that it fits in a message on the link. A platform may show less.
+LONGEST_REASON = 2000
+# By name, because `attach` loads this on Windows too.
+_CRASHES = ("SIGABRT", "SIGBUS", "SIGFPE", "SIGILL", "SIGKILL", "SIGSEGV")
 
 
 class Kind(str, enum.Enum):
@@ -85,9 +90,16 @@ class Failure(Record):
     def __post_init__(self) -> None:
         # The system keeps only the low byte of a status, which would turn 256 into success.
         object.__setattr__(self, "exit_code", self.exit_code % 256 or 1)
-        # No reason has room for more, and a message on the link must stay small.
-        object.__setattr__(self, "summary", self.summary[:REASON_LIMIT])
-        object.__setattr__(self, "details", self.details[:REASON_LIMIT])
+        object.__setattr__(self, "summary", self.summary[:LONGEST_REASON])
+        object.__setattr__(self, "details", self.details[:LONGEST_REASON])
+
+    @classmethod
+    def from_error(cls, host: str, error: BaseException, mask: Callable[[str], str]) -> "Failure":
+        """Words an exception in the launcher. Only one that is our own fault shows its frames."""
+        if isinstance(error, (LaunchError, OSError)):
+            return cls(host, mask(str(error)))
+        frames = "".join(traceback.format_tb(error.__traceback__)[-3:])
+        return cls(host, mask(f"{type(error).__name__}: {error}"), mask(frames))
 
     @property
     def headline(self) -> str:
@@ -97,7 +109,7 @@ class Failure(Record):
     @property
     def reason(self) -> str:
         """The text for the failure file, most important first."""
-        return f"{self.headline}\n{self.details}"[:REASON_LIMIT].rstrip()
+        return f"{self.headline}\n{self.details}"[:LONGEST_REASON].rstrip()
 
 
 @dataclass(frozen=True)
@@ -119,3 +131,32 @@ class Outcome(Record):
     @property
     def exit_code(self) -> int:
         return self.cause.exit_code if self.cause else 0
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+def exit_code(status: int) -> int:
+    """The status as a shell reports it."""
+    return 128 - status if status < 0 else status
+
+
+def in_words(status: int) -> str:
+    if status < 0:
+        return f"was killed by {signal_name(-status)}"
+    suffix = f" ({signal_name(status - 128)})" if 128 < status < 128 + 32 else ""
+    return f"exited with status {status}{suffix}"
+
+
+def crash_signal(status: int | None) -> int | None:
+    """The signal by which a process crashed or was killed, if the status tells of one.
+
+    A shell passes signal n on as 128 + n, and a Python that calls ``sys.exit(-n)`` as 256 - n.
+    """
+    code = exit_code(status or 0)
+    numbers = (n for n in (code - 128, 256 - code) if 0 < n < 32)
+    return next((number for number in numbers if signal_name(number) in _CRASHES), None)

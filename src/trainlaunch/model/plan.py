@@ -1,4 +1,4 @@
-"""What this host runs: frozen data that runners build and the supervisor carries out."""
+"""What this host runs: frozen data that runners build and the host carries out."""
 
 from __future__ import annotations
 
@@ -43,6 +43,15 @@ class Command(Record):
 
     def __str__(self) -> str:
         return f"{self.name}: {shlex.join(self.argv)}"
+
+
+@dataclass(frozen=True)
+class Step(Record):
+    """A command that runs to its end before the next is known, such as an install."""
+
+    command: Command
+    #: Becomes the ``phase`` of its failure.
+    phase: str
 
 
 @dataclass(frozen=True)
@@ -122,3 +131,42 @@ class Plan(Record):
 
     def __str__(self) -> str:
         return "\n".join(dict.fromkeys(f"{role} {command}" for role, command in self.commands()))
+
+
+@dataclass(frozen=True)
+class EntryPoint(Record):
+    """The user's program, staged and ready to run."""
+
+    name: str
+    #: "script", "module", "package" or "executable".
+    kind: str
+    directory: str
+    #: The start of the command line, such as ``python -- train.py``.
+    launch: Sequence[str]
+    args: Sequence[str] = ()
+    #: The variables that describe the job to the script.
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    #: The variables that the launcher itself was given.
+    inherited: Mapping[str, str] = field(default_factory=dict, repr=False)
+    #: A framework's defaults, which yield to the user's variables and to a runner's defaults.
+    defaults: Mapping[str, str] = field(default_factory=dict)
+    #: Variables that get no default.
+    omitted: Sequence[str] = ()
+
+    def with_defaults(self, defaults: Mapping[str, str]) -> dict[str, str]:
+        """The job's variables, and each default that the user has not set."""
+        merged = {**self.defaults, **defaults}
+        settled = {*self.inherited, *self.omitted}
+        unset = {name: value for name, value in merged.items() if name not in settled}
+        return {**unset, **self.env}
+
+    def command(
+        self, defaults: Mapping[str, str] | None = None, *, prefix: Sequence[str] = ()
+    ) -> Command:
+        """The command that runs the program, behind ``prefix`` if given."""
+        return Command(
+            self.name,
+            (*prefix, *self.launch, *self.args),
+            self.with_defaults(defaults or {}),
+            self.directory,
+        )

@@ -1,22 +1,26 @@
-"""What the launcher asks of the place where a job runs. ``trainlaunch.platforms`` answers."""
+"""The data in which a platform describes itself and its job. The Environment holds all of it."""
 
 from __future__ import annotations
 
-import abc
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Callable, ClassVar, Mapping, Protocol, Sequence
+import math
+from dataclasses import dataclass, field
+from typing import Any, Mapping, Sequence
 
+from trainlaunch.model.errors import LaunchError
 from trainlaunch.model.hyperparameters import to_integer
-from trainlaunch.model.outcome import Failure
+from trainlaunch.model.outcome import LONGEST_REASON
 from trainlaunch.model.record import Record
 
-if TYPE_CHECKING:
-    from trainlaunch.model.environment import Environment
+# From one host's ports to the next's. No two ports that every host uses share their last digit.
+_PORT_STRIDE = 10
 
 
 @dataclass(frozen=True)
 class Option(Record):
-    """Something that the job asks for. ``key`` is the user's name for it, for error messages."""
+    """One value that the user has given, under the name ``key``, which error messages quote.
+
+    It is parsed only when it is used, so that a bad value cannot fail a job that ignores it.
+    """
 
     key: str
     value: Any = None
@@ -28,109 +32,118 @@ class Option(Record):
         return default if self.value is None else to_integer(self.key, self.value, lowest, highest)
 
 
-class Results(Protocol):
-    """Tells the platform how the job ended."""
+@dataclass(frozen=True)
+class Options(Record):
+    """What the user asks to be run."""
 
-    succeeded: bool
-
-    def prepare(self) -> None:
-        """Forget an earlier run, and check that a result can be recorded."""
-
-    def own_reason(self) -> str:
-        """The failure reason that the script has left by itself."""
-
-    def forget_failure(self) -> None: ...
-
-    def write_success(self) -> None: ...
-
-    def write_failure(self, cause: Failure, host: str, mask: Callable[[str], str]) -> None: ...
+    #: The entry point, by its path from the code's folder.
+    program: Option = Option("the program")
+    #: A line for bash, in place of a program.
+    command: Option = Option("the command")
+    #: Where the code is fetched from, unless it is in its folder already.
+    source: Option = Option("the code's source")
+    processes_per_host: Option = Option("the processes per host")
+    #: For MPI: the number of ranks if it is not one for each slot, and more options for mpirun.
+    total_processes: Option = Option("the number of processes")
+    mpi_options: Option = Option("mpirun's options")
+    #: A list of the instance groups that train together.
+    distribution_groups: Option = Option("the list of groups")
 
 
 @dataclass(frozen=True)
-class Platform(Record, abc.ABC):
-    """Reads the job, says what the script receives, and records the result."""
+class TrainingModule(Record):
+    """A framework container's function, which is called in place of the launcher's own plan."""
 
-    #: Where the job's folders are, unless a variable moves them.
-    usual_base_dir: ClassVar[str]
-    #: How long after a stop the platform kills the host.
-    seconds_until_kill: ClassVar[float]
-    #: Whether a script beside a setup.py runs as a module of that package.
-    runs_packages: ClassVar[bool] = True
-    #: Variables that runners set by default, and that a script would not otherwise get here.
-    omitted_defaults: ClassVar[Sequence[str]] = ()
-
-    @abc.abstractmethod
-    def load(
-        self,
-        variables: Mapping[str, str],
-        resource_config: Mapping[str, Any] | None = None,
-        input_data_config: Mapping[str, Any] | None = None,
-        hyperparameters: Mapping[str, Any] | None = None,
-    ) -> Environment: ...
-
-    @abc.abstractmethod
-    def host_name(self, variables: Mapping[str, str]) -> str:
-        """Works even for a job that cannot be loaded."""
-
-    @abc.abstractmethod
-    def results(self, variables: Mapping[str, str]) -> Results: ...
-
-    @abc.abstractmethod
-    def code_dir(self, env: Environment) -> str:
-        """Where the code is, or will be fetched to. The script starts there."""
-
-    @abc.abstractmethod
-    def in_order(self, hosts: Sequence[str]) -> tuple[str, ...]:
-        """Takes hosts in their groups' order, and gives the order of their ranks."""
-
-    @abc.abstractmethod
-    def warnings(self, env: Environment) -> list[str]:
-        """About the way in which the job has been started."""
-
-    @abc.abstractmethod
-    def option(self, env: Environment, name: str) -> Option:
-        """Takes the launcher's name for it, such as ``processes_per_host``."""
-
-    @abc.abstractmethod
-    def distributions(self, env: Environment) -> tuple[str, ...]:
-        """Those that the job switches on, highest priority first."""
-
-    @abc.abstractmethod
-    def is_for_script(self, env: Environment, hyperparameter: str) -> bool: ...
-
-    @abc.abstractmethod
-    def framework_parameters(self, env: Environment) -> dict[str, Any]: ...
-
-    @abc.abstractmethod
-    def script_arguments(self, env: Environment) -> list[str]: ...
-
-    @abc.abstractmethod
-    def script_variables(self, env: Environment) -> dict[str, str]: ...
-
-    @abc.abstractmethod
-    def image_variables(self, env: Environment) -> dict[str, str]:
-        """What the image's own start would have given every program of the job."""
-
-    @abc.abstractmethod
-    def job_variables(self, env: Environment) -> dict[str, str]:
-        """The few that a training module gets too."""
+    #: As ``module:function``.
+    target: Option
+    #: What its process gets, besides the launcher's own variables.
+    variables: Mapping[str, str] = field(default_factory=dict)
+    #: It does nothing after its script but wait for the other hosts, and may swallow a failure.
+    only_runs_the_script: bool = False
 
 
 @dataclass(frozen=True)
 class Network(Record):
-    """How hosts reach each other. Ordinarily each has an address, and a name that resolves."""
+    """How hosts reach each other. By default, each has a name that resolves."""
 
-    #: What servers listen on; empty for every address.
-    listen_address: str = ""
-    #: A folder that the hosts share, for their sockets and private files; empty if there is none.
+    #: For each host that is reached otherwise: its address, or None if nobody knows it. Only the
+    #: leader's must be known. A host with none joins by the job's secret.
+    addresses: Mapping[str, str | None] = field(default_factory=dict)
+    #: Whether to wait, before the script starts, until the known hosts' names resolve.
+    awaits_names: bool = True
+    #: If all hosts share one machine's network: its address, and a folder for their sockets.
+    shared_address: str = ""
     shared_dir: str = ""
+    #: Is then added to every port, so that several jobs can run at once.
+    port_shift: int = 0
+
+    def known_address(self, host: str) -> str | None:
+        return self.shared_address or self.addresses.get(host, host)
 
     def address_of(self, host: str) -> str:
-        return host
+        if address := self.known_address(host):
+            return address
+        raise LaunchError(
+            f"This distribution needs every host's address, and that of {host} is not known. "
+            "Choose one that needs only the leader's, such as torch_distributed."
+        )
 
     def port_on(self, host_index: int, usual: int) -> int:
-        return usual
+        shift = self.port_shift + _PORT_STRIDE * host_index if self.shared_address else 0
+        return usual + shift
 
-    def socket_address(self, name: str, host: str) -> str:
-        """Where a host's control socket listens: a path, or else a name that needs no disk."""
-        return name
+
+@dataclass(frozen=True)
+class Conventions(Record):
+    """A platform's limits, its names for variables, and its words in our messages."""
+
+    #: How long after a stop the platform kills the host.
+    seconds_until_kill: float = math.inf
+    #: How many characters of a failure's reason it shows.
+    longest_reason: int = LONGEST_REASON
+    #: Whether a script beside a setup.py runs as a module of that package.
+    runs_packages: bool = True
+    #: Where installs keep their downloads, if that folder exists.
+    cache_dir: str = ""
+    #: Where a script may leave a failure reason of its own.
+    failure_file: str = ""
+
+    #: Begins the variables that describe the job to the script. They may be large or secret.
+    job_prefix: str = "TRAINLAUNCH_JOB_"
+    #: Other variables that belong to one host, and must not be passed to another's ranks.
+    host_variables: Sequence[str] = ()
+    #: The variables that tell the script the number of restarts, and the path of the hostfile.
+    restart_variable: str = "TRAINLAUNCH_RESTART_COUNT"
+    hostfile_variable: str = "TRAINLAUNCH_HOSTFILE"
+
+    #: These two complete "Check that" and "Check".
+    open_firewall: str = "the firewall admits the job's other hosts"
+    name_service: str = "the DNS settings"
+    #: Completes "Save it in".
+    model_folder: str = "the job's model folder"
+    #: Says why a job with a broken GPU fails at once.
+    hardware_repair: str = "it would run on the same hardware"
+    #: A pattern for the error of a script that reads a channel. One of its groups is the name.
+    channel_error: str = ""
+    #: More patterns for errors, each with its remedy.
+    hints: Sequence[tuple[str, str]] = ()
+
+
+@dataclass(frozen=True)
+class Tuning(Record):
+    """A platform's defaults for libraries such as NCCL. The user's own variables win."""
+
+    #: For every program of the job. These are no defaults: they are always set.
+    image: Mapping[str, str] = field(default_factory=dict)
+    #: For the ranks of every distribution that uses NCCL.
+    fabric: Mapping[str, str] = field(default_factory=dict)
+    #: For torchrun's ranks, and for mpirun's.
+    torchrun: Mapping[str, str] = field(default_factory=dict)
+    mpi: Mapping[str, str] = field(default_factory=dict)
+    #: The command behind which mpirun's ranks run, and what precedes each of their lines.
+    mpi_prefix: Sequence[str] = ()
+    mpi_tag: str = "[rank {rank}] "
+    #: The hosts have an RDMA device, even if /sys does not show one.
+    has_fabric: bool = False
+    #: Variables that get no default at all.
+    omitted: Sequence[str] = ()

@@ -6,15 +6,15 @@ import json
 import re
 import shlex
 import warnings
-from dataclasses import dataclass, field
-from typing import Any, Callable
+from dataclasses import dataclass, field, fields
+from typing import Any, Callable, Iterable, Mapping
 
-from trainlaunch.model.arguments import STYLES, unpassable
-from trainlaunch.model.errors import LaunchError, suggest
-from trainlaunch.model.hyperparameters import decode, to_integer, to_switch, unwrap
+from trainlaunch.model.errors import SETTING_PREFIX, LaunchError, suggest
+from trainlaunch.model.hyperparameters import decode, to_integer, to_switch, unpassable, unwrap
 from trainlaunch.model.record import Record
 
 _Parser = Callable[[str, Any], Any]
+ARGUMENT_STYLES = ("pairs", "equals", "flags", "json", "hydra", "split", "none")
 _YEAR = 365 * 24 * 3600
 
 
@@ -120,7 +120,7 @@ def _setting(default: Any, parse: _Parser = _text, *, shown: bool = True) -> Any
 
 @dataclass(frozen=True)
 class Settings(Record):
-    """A test holds docs/settings.rst to this table."""
+    """The launcher's settings, with their defaults. A test holds docs/settings.rst to them."""
 
     #: Checked against the registry of runners when a job is loaded.
     distribution: str | None = _setting(None)
@@ -131,7 +131,7 @@ class Settings(Record):
     ray_head_options: str = _setting("", _options)
     requirements: str = _setting("requirements.txt")
     install_package: bool = _setting(True, to_switch)
-    arg_style: str = _setting("pairs", one_of(*STYLES))
+    arg_style: str = _setting("pairs", one_of(*ARGUMENT_STYLES))
     arg_hyphens: bool = _setting(False, to_switch)
     drop_args: tuple[str, ...] = _setting((), _names)
     args: tuple[str, ...] = _setting((), _words)
@@ -159,3 +159,36 @@ class Settings(Record):
     ssh_port: int = _setting(7722, _port)
     secret: str = _setting("", _verbatim, shown=False)
     secret_file: str = _setting("")
+
+    def without_watching(self) -> Settings:
+        """The settings for a part of a job. Only the whole can hang, restart or lack a model."""
+        return self.replace(
+            hang_timeout=0, startup_timeout=0, quiet_notice=0, max_restarts=0, require_model=False
+        )
+
+
+def parse_settings(
+    hyperparameters: Mapping[str, Any],
+    variables: Mapping[str, str],
+    distributions: Iterable[str],
+    defaults: Mapping[str, Any] | None = None,
+) -> Settings:
+    """Finds the settings among hyperparameters and variables, and checks their names and values."""
+    if SETTING_PREFIX + "secret" in map(str.lower, hyperparameters):
+        variable = f"{SETTING_PREFIX.upper()}SECRET"
+        raise LaunchError(
+            f"{SETTING_PREFIX}secret must not be a hyperparameter. Set the variable {variable}, "
+            f"or {variable}_FILE to hide it from those who can describe the job."
+        )
+    parsers = {field.name: field.metadata["parse"] for field in fields(Settings)}
+    parsers["distribution"] = one_of(*distributions)
+    given: dict[str, tuple[str, Any]] = {}
+    for key, value in (*variables.items(), *hyperparameters.items()):
+        if key.lower().startswith(SETTING_PREFIX):
+            name = key[len(SETTING_PREFIX) :].lower()
+            if name not in parsers:
+                raise LaunchError(f"{key} is not a setting. {suggest(name, parsers)}")
+            if value != "" and decode(value) not in (None, ""):
+                given[name] = key, value
+    values = {name: parsers[name](*given[name]) for name in given}
+    return Settings(**{**(defaults or {}), **values})

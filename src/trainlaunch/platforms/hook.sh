@@ -21,7 +21,7 @@ trainlaunch_hook() {
         if [[ -f $bundle ]]; then
             "$python" "$bundle" --check && exec "$python" "$bundle"
         else
-            (cd / && "$python" -m trainlaunch.platforms.takeover) && exec train
+            (cd / && "$python" -m trainlaunch.platforms.sagemaker.takeover) && exec train
         fi
         trap - TERM
         trainlaunch_stand_aside

@@ -1,15 +1,31 @@
-"""What every runner is, and the plainest one."""
+"""What every runner is, the plainest one, and the list of the built-in ones.
+
+A runner's module is loaded only by a job that uses it.
+"""
 
 from __future__ import annotations
 
+import importlib
 import socket
 from dataclasses import dataclass, field
 from typing import ClassVar, Mapping, Sequence
 
-from trainlaunch.model.entry_point import EntryPoint
 from trainlaunch.model.environment import Environment
-from trainlaunch.model.plan import Plan
+from trainlaunch.model.plan import EntryPoint, Plan
 from trainlaunch.model.record import Record
+
+#: Each distribution's runner, as module:class. A line here is all that a new one needs: the
+#: setting ``distribution``, ``train local`` and ``train doctor`` read it.
+DISTRIBUTIONS = {
+    "none": "trainlaunch.runners.base:ProcessRunner",
+    "parameter_server": "trainlaunch.runners.parameter_servers:EitherParameterServerRunner",
+    "mpi": "trainlaunch.runners.mpi:MPIRunner",
+    "torch_distributed": "trainlaunch.runners.torch:TorchRunner",
+    "multi_worker_mirrored_strategy": "trainlaunch.runners.tensorflow:MirroredRunner",
+    "direct": "trainlaunch.runners.direct:DirectRunner",
+    "leader": "trainlaunch.runners.leader:LeaderRunner",
+    "ray": "trainlaunch.runners.ray:RayRunner",
+}
 
 
 @dataclass(frozen=True)
@@ -133,3 +149,10 @@ class WrappingRunner(Runner):
 
     def review(self, env: Environment) -> Sequence[str]:
         return self.inner.review(env)
+
+
+def runner_for(name: str, distributions: Mapping[str, str] = DISTRIBUTIONS) -> Runner:
+    """A new runner for the distribution of that name."""
+    module, _, kind = distributions[name].partition(":")
+    runner: Runner = getattr(importlib.import_module(module), kind)()
+    return runner

@@ -5,16 +5,17 @@ from __future__ import annotations
 import os
 
 from trainlaunch.cluster.ssh import missing_for_ssh
-from trainlaunch.model.entry_point import EntryPoint
 from trainlaunch.model.environment import Environment
-from trainlaunch.model.plan import Plan, Ssh
-from trainlaunch.runners import probes, remote
+from trainlaunch.model.plan import EntryPoint, Plan, Ssh
+from trainlaunch.runners import probes, ranks
 from trainlaunch.runners.base import DistributedRunner, Facts, Readiness
 
 
 class LeaderRunner(DistributedRunner):
+    """Runs the script on the leader, and on every host an sshd that the script can log in to."""
+
     name = "leader"
-    ports = (probes.MASTER_PORT,)
+    ports = (ranks.MASTER_PORT,)
 
     def check(self, env: Environment) -> Readiness:
         return Readiness(missing_for_ssh(env.variables))
@@ -23,20 +24,20 @@ class LeaderRunner(DistributedRunner):
         return int(env.is_leader)
 
     def probe(self, env: Environment) -> Facts:
-        return remote.probe_remote(env)
+        return probes.probe_remote(env)
 
     def plan(self, env: Environment, entry: EntryPoint, facts: Facts) -> Plan:
         command = entry.command(
             {
-                **probes.rendezvous_defaults(env, facts),
-                **probes.efa_defaults(env),
+                **ranks.rendezvous_defaults(env, facts),
+                **env.tuning.fabric,
                 "OMPI_ALLOW_RUN_AS_ROOT": "1",
                 "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
                 # Only the leader can log in to the others.
                 "OMPI_MCA_plm_rsh_no_tree_spawn": "1",
                 "PRTE_MCA_plm_ssh_no_tree_spawn": "1",
                 "PDSH_RCMD_TYPE": "ssh",
-                **probes.interface_defaults(
+                **ranks.interface_defaults(
                     env, facts, "OMPI_MCA_btl_tcp_if_include", "OMPI_MCA_oob_tcp_if_include"
                 ),
             }
@@ -45,16 +46,16 @@ class LeaderRunner(DistributedRunner):
         own = {
             name: value
             for name, value in command.env.items()
-            if name not in probes.host_identity(env)
+            if name not in ranks.host_identity(env)
         }
         path = os.get_exec_path({**env.variables, **command.env})
         variables = {
             **own,
-            **remote.hostname_variables(env, facts),
+            **probes.hostname_variables(env, facts),
             "PATH": os.pathsep.join([os.path.join(facts.private_dir, "bin"), *path]),
-            "SM_HOSTFILE": os.path.join(facts.private_dir, "hostfile"),
+            env.conventions.hostfile_variable: os.path.join(facts.private_dir, "hostfile"),
         }
-        command, slots = command.replace(env=variables), probes.processes_per_host(env)
+        command, slots = command.replace(env=variables), ranks.processes_per_host(env)
         port = env.port_on(env.current_host, env.settings.ssh_port)
         ssh = Ssh(
             facts.private_dir,

@@ -1,31 +1,16 @@
-"""Probes of this host that several runners share, and the network defaults that follow."""
+"""What several runners find out here: its programs, its hostname and a private folder."""
 
 from __future__ import annotations
 
+import os
+import re
 import socket
 
+from trainlaunch import inject
 from trainlaunch.model.environment import Environment
 from trainlaunch.model.errors import LaunchError, pip_line
 from trainlaunch.runners.base import Facts, has_interface
-from trainlaunch.system.programs import find_program, is_installed
-
-RDMA_INSTANCES = (
-    "ml.p4d.24xlarge",
-    "ml.p4de.24xlarge",
-    "ml.p5.48xlarge",
-    "ml.p5e.48xlarge",
-    "ml.trn1.32xlarge",
-    "ml.p6e-gb200.36xlarge",
-)
-EFA_INSTANCES = (
-    "ml.g4dn.8xlarge",
-    "ml.g4dn.12xlarge",
-    "ml.g5.48xlarge",
-    "ml.p3dn.24xlarge",
-    *RDMA_INSTANCES,
-)
-
-MASTER_PORT = 7777
+from trainlaunch.system.programs import find_program, is_bundle, is_installed, probe
 
 
 def probe_host(env: Environment, *programs: str) -> Facts:
@@ -37,7 +22,7 @@ def probe_host(env: Environment, *programs: str) -> Facts:
 
 
 def leader_address(env: Environment) -> str:
-    """Its IP address. A lone host's name need not resolve."""
+    """The leader's IP address. A lone host's name need not resolve."""
     if len(env.distribution_hosts) == 1:
         return "127.0.0.1"
     try:
@@ -46,16 +31,8 @@ def leader_address(env: Environment) -> str:
         raise LaunchError(f"The leader, {env.leader}, does not resolve: {error}") from error
 
 
-def instance_type(env: Environment) -> str:
-    return env.option("instance_type").text() or env.instance_type
-
-
-def processes_per_host(env: Environment) -> int:
-    return env.option("processes_per_host").integer(env.devices.gpus or env.devices.neurons or 1, 1)
-
-
 def is_one_machine(env: Environment) -> bool:
-    return len({env.address_of(host) for host in env.distribution_hosts}) == 1
+    return len(env.distribution_hosts) == 1 or bool(env.network.shared_address)
 
 
 def missing_package(package: str) -> list[str]:
@@ -63,36 +40,64 @@ def missing_package(package: str) -> list[str]:
     return [] if is_installed(package) else [pip_line(package)]
 
 
-def interface_defaults(env: Environment, facts: Facts, *names: str) -> dict[str, str]:
-    """Naming an interface that does not exist would be worse than naming none."""
-    return dict.fromkeys(names, env.network_interface) if facts.has_interface else {}
-
-
 def endpoint(env: Environment, host: str, usual_port: int) -> str:
     return f"{env.address_of(host)}:{env.port_on(host, usual_port)}"
 
 
-def host_identity(env: Environment) -> dict[str, str]:
-    """NCCL tells hosts apart by their hostnames, which SageMaker may make all the same."""
-    return {"NCCL_HOSTID": env.current_host}
+def probe_remote(env: Environment, *programs: str) -> Facts:
+    return probe_hostname(env, *programs).replace(private_dir=_private_dir(env))
 
 
-def rendezvous_defaults(env: Environment, facts: Facts) -> dict[str, str]:
-    """How torch.distributed finds the leader and the network."""
-    return {
-        # A lone host's name need not resolve.
-        "MASTER_ADDR": env.address_of(env.leader) if len(env.hosts) > 1 else "127.0.0.1",
-        "MASTER_PORT": str(env.port_on(env.leader, MASTER_PORT)),
-        # Left to itself, gloo binds to 127.0.0.1 when the hostname does not resolve.
-        **interface_defaults(env, facts, "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"),
-    }
+def probe_hostname(env: Environment, *programs: str) -> Facts:
+    misnamed = socket.gethostname() != env.current_host
+    if misnamed and is_bundle() and not _hostname_library():
+        _build_hostname_library(env)
+    facts = probe_host(env, *programs)
+    return facts.replace(misnamed=misnamed, hostname_library=_hostname_library())
 
 
-def efa_defaults(env: Environment) -> dict[str, str]:
-    """Only where AWS's toolkit sets them. On newer instances they turn NCCL's own tuning off."""
-    defaults: dict[str, str] = {}
-    if instance_type(env) in EFA_INSTANCES:
-        defaults.update(FI_PROVIDER="efa", NCCL_PROTO="simple")
-    if instance_type(env) in RDMA_INSTANCES:
-        defaults.update(FI_EFA_USE_DEVICE_RDMA="1")
-    return defaults
+def hostname_variables(
+    env: Environment, facts: Facts, preload: str | None = None
+) -> dict[str, str]:
+    """The variables that correct the hostname. mpirun needs them as much as its ranks do."""
+    if not (facts.hostname_library and facts.misnamed):
+        return {}
+    libraries = preload or env.variables.get("LD_PRELOAD") or facts.hostname_library
+    if facts.hostname_library not in libraries:
+        libraries = f"{facts.hostname_library}:{libraries}"
+    return {"LD_PRELOAD": libraries, "TRAINLAUNCH_HOSTNAME": env.current_host}
+
+
+def _hostname_library() -> str:
+    for name in os.listdir(inject.DIRECTORY):
+        path = os.path.join(inject.DIRECTORY, name)
+        # LD_PRELOAD splits at spaces and colons.
+        if name.startswith("hostname.") and name.endswith(".so") and not re.search("[ :]", path):
+            return path
+    return ""
+
+
+def _build_hostname_library(env: Environment) -> None:
+    """Compiles the library, of which a bundle has only the source to fit any architecture."""
+    source = os.path.join(inject.DIRECTORY, "hostname.c")
+    compiler = find_program("gcc", env.variables) or "cc"
+    # Hosts on one machine share the folder.
+    partial = os.path.join(inject.DIRECTORY, f"partial-{os.urandom(6).hex()}")
+    argv = [compiler, "-shared", "-fPIC", "-o", partial, source]
+    if probe(argv, env.variables, env.settings.probe_timeout, warn=True) is not None:
+        os.replace(partial, os.path.join(inject.DIRECTORY, "hostname.so"))
+
+
+def _private_dir(env: Environment) -> str:
+    """A path for the job's folder. mpirun runs a program there, and splits odd paths."""
+    own = env.network.shared_dir or env.variables.get("TMPDIR", "")
+    for parent in (own, "/tmp", "/var/tmp", "/dev/shm", env.base_dir):
+        if (
+            re.fullmatch(r"/[\w./-]{0,48}", parent, re.ASCII)
+            and os.access(parent, os.W_OK | os.X_OK)
+            and not os.statvfs(parent).f_flag & getattr(os, "ST_NOEXEC", 0)
+        ):
+            return os.path.join(parent, f"trainlaunch-{os.urandom(6).hex()}")
+    raise LaunchError(
+        "The job needs a writable folder that allows programs to run. Set TMPDIR to one."
+    )

@@ -5,13 +5,12 @@ from __future__ import annotations
 import os
 import shlex
 
-from trainlaunch.cluster.joining import job_secret
+from trainlaunch.cluster.link import job_secret
 from trainlaunch.cluster.wire import sign
-from trainlaunch.model.entry_point import EntryPoint
 from trainlaunch.model.environment import Environment
 from trainlaunch.model.errors import LaunchError, pip_line, setting_key
-from trainlaunch.model.plan import Command, Plan
-from trainlaunch.runners import probes
+from trainlaunch.model.plan import Command, EntryPoint, Plan
+from trainlaunch.runners import probes, ranks
 from trainlaunch.runners.base import DistributedRunner, Facts, Readiness
 from trainlaunch.system.programs import find_program
 
@@ -32,6 +31,8 @@ _RESERVED = ("--address", "--head", "--node-ip-address", "--port")
 
 
 class RayRunner(DistributedRunner):
+    """Runs ``ray start`` as a service on every host, and the script on the leader."""
+
     name = "ray"
     ports = (HEAD_PORT,)
 
@@ -58,9 +59,9 @@ class RayRunner(DistributedRunner):
             {
                 **_DEFAULTS,
                 **_authentication(env, facts.token),
-                **probes.interface_defaults(env, facts, "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"),
-                **probes.host_identity(env),
-                **probes.efa_defaults(env),
+                **ranks.interface_defaults(env, facts, "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"),
+                **ranks.host_identity(env),
+                **env.tuning.fabric,
                 "RAY_ADDRESS": address,
             }
         )

@@ -6,6 +6,7 @@
     site/sitecustomize.py  boot/on_startup.py
     lib/trainlaunch/       the package, as source alone
 
+Each of the first two has a copy of ``takeover.py`` beside it, which it can import without us.
 The bytes depend only on the version: not on the system, the Python or the time.
 """
 
@@ -21,19 +22,22 @@ import zipfile
 from pathlib import Path
 
 import trainlaunch
-from trainlaunch.system.installation import BUNDLE_MARKER
+from trainlaunch.system.programs import BUNDLE_MARKER
 
 _PACKAGE = Path(trainlaunch.__file__).parent
 # These run only on the user's machine.
-_LEFT_OUT = ("local", "reporting", "sdk")
+_LEFT_OUT = ("sdk", "tools")
 _UNIX = 3
 
 
 @functools.lru_cache(maxsize=None)
 def files() -> dict[str, bytes]:
+    takeover = _read(_PACKAGE / "platforms/sagemaker/takeover.py")
     members = {
         "__main__.py": _read(_PACKAGE / "sdk/boot/start.py"),
         "site/sitecustomize.py": _read(_PACKAGE / "sdk/boot/on_startup.py"),
+        "_trainlaunch_takeover.py": takeover,
+        "site/_trainlaunch_takeover.py": takeover,
         f"lib/trainlaunch/{BUNDLE_MARKER}": b"",
     }
     for path in _PACKAGE.rglob("*"):

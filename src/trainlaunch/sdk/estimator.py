@@ -10,7 +10,7 @@ import posixpath
 from typing import Any, Mapping
 
 from trainlaunch.model.errors import LaunchError
-from trainlaunch.platforms.config_files import BUNDLE_CHANNEL
+from trainlaunch.platforms.sagemaker.takeover import BUNDLE_CHANNEL
 from trainlaunch.sdk import bundle
 from trainlaunch.sdk.job import Job, cannot_serve
 

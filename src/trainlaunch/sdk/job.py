@@ -7,7 +7,7 @@ from importlib import metadata
 from typing import Any, ClassVar, Mapping
 
 from trainlaunch.model.errors import LaunchError
-from trainlaunch.platforms.toolkit import KEYS
+from trainlaunch.platforms.sagemaker.toolkit import KEYS
 
 
 class Job(abc.ABC):

@@ -9,9 +9,9 @@ from typing import Any, Mapping
 
 from trainlaunch.model.errors import SETTING_PREFIX, LaunchError, setting_key, suggest
 from trainlaunch.model.settings import Settings
-from trainlaunch.platforms.config_files import BUNDLE_CHANNEL, USUAL_BASE_DIR
-from trainlaunch.platforms.settings import load_settings
-from trainlaunch.platforms.toolkit import KEYS
+from trainlaunch.platforms.sagemaker.config_files import USUAL_BASE_DIR
+from trainlaunch.platforms.sagemaker.takeover import BUNDLE_CHANNEL
+from trainlaunch.platforms.sagemaker.toolkit import KEYS, load_settings
 
 _CHANNEL = f"{USUAL_BASE_DIR}/input/data/{BUNDLE_CHANNEL}"
 _HOOK, _SITE = f"{_CHANNEL}/hook.sh", f"{_CHANNEL}/bundle.zip/site"

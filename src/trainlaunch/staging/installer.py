@@ -15,9 +15,9 @@ from pathlib import Path
 
 from trainlaunch.diagnosis.hints import INSTALL_HINTS, Situation, hint_for
 from trainlaunch.diagnosis.installs import install_cause
-from trainlaunch.diagnosis.statuses import exit_code
 from trainlaunch.inject.control import explain_step
 from trainlaunch.model.errors import LaunchError, setting_key
+from trainlaunch.model.outcome import exit_code
 from trainlaunch.staging import codeartifact
 from trainlaunch.staging.packages import read_pyproject
 from trainlaunch.staging.uv import uv_install

@@ -28,7 +28,7 @@ def fetch_step(env: Environment, name: str) -> Command | None:
             if not os.path.isdir(directory) or not os.listdir(directory):
                 raise LaunchError(
                     f"The entry point {name} is not in {directory}. "
-                    f"That is empty: set {env.option('source').key}."
+                    f"That is empty: set {env.options.source.key}."
                 )
             return None
     if entry_points.is_there(name, directory):
@@ -55,9 +55,7 @@ def install_steps(
     if env.variables.get(INSTALLED_VARIABLE) == directory:
         return {}
     requirements = _requirements(env.settings.requirements, copy or directory)
-    cache = env.option("cache_dir").text() or os.path.join(
-        env.base_dir, "sagemaker", "warmpoolcache"
-    )
+    cache = env.conventions.cache_dir
 
     def step(what: str, target: str) -> Command:
         argv = (sys.executable, "-m", "trainlaunch.staging.installer", target, requirements, cache)

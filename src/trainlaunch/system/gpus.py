@@ -1,4 +1,4 @@
-"""What nvidia-smi says of the GPUs' use and health."""
+"""What nvidia-smi says of the GPUs' number, use and health."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Mapping, Sequence
 
 from trainlaunch.model.errors import LaunchError
-from trainlaunch.system.programs import probe
+from trainlaunch.system.programs import find_program, probe
 
 log = logging.getLogger("trainlaunch")
 
@@ -23,12 +23,19 @@ _SLACK = 100 << 20
 
 @dataclass(frozen=True)
 class Gpu:
-    """A value is None where the GPU does not report it."""
+    """One reading of one GPU. A value is None where the GPU does not report it."""
 
     percent: int | None
     #: Bytes in use.
     memory: int | None
     memory_errors: int | None
+
+
+def count_gpus(variables: Mapping[str, str], timeout: float) -> int:
+    listing = probe(["nvidia-smi", "--list-gpus"], variables, timeout, warn=True)
+    if listing is None and find_program("nvidia-smi", variables):
+        log.warning("So this host counts as having no GPU")
+    return sum(line.startswith("GPU ") for line in (listing or "").splitlines())
 
 
 def read_gpus(variables: Mapping[str, str], timeout: float) -> list[Gpu]:

@@ -16,13 +16,16 @@ from typing import Callable, NoReturn
 from trainlaunch.system import signals
 
 _PR_SET_CHILD_SUBREAPER = 36
-_WATCHED = {*signals.SIGNALS, signals.INSPECT, signal.SIGCHLD}
+_WATCHED = {*signals.USUAL_STOPS, *signals.OTHERS, signals.INSPECT, signal.SIGCHLD}
 # A process stuck in a device driver cannot be killed, and must not hold the job open.
 _SWEEP_SECONDS = 2
 
 
-def fork_launcher(on_killed: Callable[[int], None]) -> None:
-    """Returns in the launcher. The calling process becomes init and never returns."""
+def fork_launcher(on_killed: Callable[[int], int]) -> None:
+    """Returns in the launcher. The calling process becomes init and never returns.
+
+    If a signal kills the launcher, ``on_killed`` gets its number and gives the exit status.
+    """
     # Blocking also makes PID 1 receive signals for which it has no handler.
     signal.pthread_sigmask(signal.SIG_BLOCK, _WATCHED)
     # Until now, trainlaunch-watch.pth has taken a note of a stop that PID 1 would have dropped.
@@ -41,7 +44,6 @@ def fork_launcher(on_killed: Callable[[int], None]) -> None:
         os.close(lifeline)
         _serve(launcher, on_killed)
     os.close(held)
-    signals.install_inspection()
     signals.install()
     threading.Thread(target=_die_with_init, args=(lifeline,), name="lifeline", daemon=True).start()
 
@@ -53,7 +55,7 @@ def _open_standard_streams() -> None:
     os.close(descriptor)
 
 
-def _serve(launcher: int, on_killed: Callable[[int], None]) -> NoReturn:
+def _serve(launcher: int, on_killed: Callable[[int], int]) -> NoReturn:
     # macOS discards a signal that would be ignored, even while it is blocked.
     signal.signal(signal.SIGCHLD, lambda number, frame: None)
     if os.getpid() != 1:
@@ -72,10 +74,11 @@ def _serve(launcher: int, on_killed: Callable[[int], None]) -> NoReturn:
     status = statuses[launcher]
     if os.WIFEXITED(status):
         os._exit(os.WEXITSTATUS(status))
+    code = 128 + os.WTERMSIG(status)
     try:
-        on_killed(os.WTERMSIG(status))
+        code = on_killed(os.WTERMSIG(status))
     finally:
-        os._exit(128 + os.WTERMSIG(status))
+        os._exit(code)
 
 
 def _adopt_orphans() -> None:

@@ -12,7 +12,7 @@ from typing import Callable, Iterable, Mapping
 
 import psutil
 
-from trainlaunch.inject import JOB_VARIABLE, ROOT_VARIABLE
+from trainlaunch.inject import JOB_VARIABLE
 
 
 def descendants(pid: int) -> list[psutil.Process]:
@@ -113,7 +113,7 @@ def usage(processes: list[psutil.Process]) -> tuple[float, int]:
 
 
 def _has_mark(job: str, variables: Mapping[str, str]) -> bool:
-    return job in map(variables.get, (JOB_VARIABLE, ROOT_VARIABLE))
+    return variables.get(JOB_VARIABLE) == job
 
 
 def _find(matches: Callable[[Mapping[str, str]], bool]) -> list[psutil.Process]:

@@ -11,7 +11,23 @@ import signal
 import subprocess
 from typing import Mapping, Sequence
 
+import trainlaunch
+
 log = logging.getLogger("trainlaunch")
+
+#: An empty file in the package, if it came with the job and was never installed.
+BUNDLE_MARKER = "BUNDLE"
+
+
+def is_bundle() -> bool:
+    """Whether this copy of trainlaunch came with the job, and was never installed."""
+    # The loader can also look into an archive.
+    loader = trainlaunch.__spec__.loader
+    try:
+        loader.get_data(os.path.join(os.path.dirname(trainlaunch.__file__), BUNDLE_MARKER))  # type: ignore[union-attr]
+    except OSError:
+        return False
+    return True
 
 
 def find_program(name: str, variables: Mapping[str, str], *also: str) -> str | None:
@@ -30,10 +46,10 @@ def is_installed(package: str) -> bool:
 
 def installed(*packages: str) -> dict[str, str]:
     """The versions of those that are installed; "" where it is unknown."""
-    from importlib import metadata
-
     versions = dict.fromkeys(filter(is_installed, packages), "")
     for package in versions:
+        from importlib import metadata
+
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     return versions

@@ -9,44 +9,53 @@ import contextlib
 import os
 import signal
 import time
-from typing import Callable, Iterator
+from typing import Callable, Iterator, Sequence
 
-SIGNALS = (signal.SIGTERM, signal.SIGINT)
+#: The signals that stop a job, until its platform has said which do.
+USUAL_STOPS = (signal.SIGTERM, signal.SIGINT)
+#: A platform may stop a job by these too. Otherwise they are logged, and do nothing.
+OTHERS = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 #: Asks for the ranks' stacks.
 INSPECT = signal.SIGQUIT
 
+_stops: Sequence[int] = USUAL_STOPS
 _listeners: list[Callable[[int], None]] = []
-#: Each signal, and when it came.
+#: Each stop, and when it came.
 _received: list[tuple[int, float]] = []
 _process_with_jobs: int | None = None
 
 
-def install(when_idle: Callable[[int], None] | None = None) -> None:
-    """``when_idle`` gets a stop that comes while no job is running."""
-    owner = os.getpid()
+def install() -> None:
+    """Handles the usual stops."""
+    for number in USUAL_STOPS:
+        signal.signal(number, _handle)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, set(signal.valid_signals()) - {*OTHERS, INSPECT})
 
-    def handle(number: int, frame: object) -> None:
-        _received.append((number, time.monotonic()))
-        if when_idle and not _listeners and os.getpid() == owner:
-            when_idle(number)
-        elif _process_with_jobs != os.getpid():
-            # No job has started, or this is a fork: there is nothing to give time to.
-            signal.signal(number, signal.SIG_DFL)
-            os.kill(os.getpid(), number)
-        for listener in list(_listeners):
-            listener(number)
 
-    for number in SIGNALS:
-        signal.signal(number, handle)
+def install_all(stops: Sequence[int]) -> None:
+    """Handles the other signals too, once the platform has said which of all are stops."""
+    global _stops
+    _stops = stops
+    for number in (*OTHERS, INSPECT):
+        # A script must still inherit what nohup has set.
+        if signal.getsignal(number) != signal.SIG_IGN or number in (*stops, INSPECT):
+            signal.signal(number, _handle)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
 
-def install_inspection() -> None:
-    def handle(number: int, frame: object) -> None:
-        for listener in list(_listeners):
-            listener(number)
+def is_stop(number: int) -> bool:
+    return number in _stops
 
-    signal.signal(INSPECT, handle)
+
+def _handle(number: int, frame: object) -> None:
+    if is_stop(number):
+        _received.append((number, time.monotonic()))
+        if _process_with_jobs != os.getpid():
+            # No job has started, or this is a fork: there is nothing to give time to.
+            signal.signal(number, signal.SIG_DFL)
+            os.kill(os.getpid(), number)
+    for listener in list(_listeners):
+        listener(number)
 
 
 def stopped_at() -> float | None:

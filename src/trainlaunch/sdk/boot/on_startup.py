@@ -10,11 +10,6 @@ import sys
 
 _SITE = os.path.dirname(__file__)
 _BUNDLE = os.path.dirname(_SITE)
-# The commands that pip writes for AWS's two toolkits, and for us.
-_LAUNCHERS = (
-    rb"sagemaker_(training|containers)\.cli\.train|load_entry_point\('sagemaker.(training|containers)"
-    rb"|from trainlaunch\.cli import main"
-)
 _SDK_FIRST_PROGRAM = "/sm_drivers/scripts/environment.py"
 # The SDK's later programs, and the one that AWS's entry points run before `train`.
 _AWS_PROGRAMS = r"/sm_drivers/|deep_learning_container"
@@ -28,9 +23,8 @@ def _take_over() -> None:
         del words[0]
     program = words[0] if words else ""
     if os.path.basename(program) == "train" and os.path.isfile(program):
-        with open(program, "rb") as file:
-            is_launcher = re.search(_LAUNCHERS, file.read(4096))
-        if is_launcher:
+        # Only now, because every Python of the container comes here.
+        if __import__("_trainlaunch_takeover").owner_of(program):
             # PID 1 would lose a stop. Blocked, it waits for the launcher.
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
             os.execv(sys.executable, [sys.executable, _BUNDLE, *words[1:]])

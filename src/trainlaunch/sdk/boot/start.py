@@ -1,6 +1,6 @@
 """The bundle's ``__main__``: unpacks trainlaunch into a folder of its own, and is ``train``.
 
-With the argument --check, it only answers hook.sh. See ``platforms/takeover.py``.
+With the argument --check, it only answers hook.sh. See ``platforms/sagemaker/takeover.py``.
 """
 
 import importlib.util
@@ -9,11 +9,15 @@ import re
 import signal
 import sys
 import zlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from trainlaunch.platforms.sagemaker import takeover
+else:
+    import _trainlaunch_takeover as takeover
 
 _BUNDLE = os.path.dirname(os.path.abspath(__file__))
 _BASE_DIR = os.environ.get("SAGEMAKER_BASE_DIR") or "/opt/ml"
-# No job starts without these. A job that needs one of the other three names it as it fails.
-_REQUIRED = ("psutil", "retrying")
 
 
 def _fail(problem: str) -> None:
@@ -26,39 +30,11 @@ def _fail(problem: str) -> None:
         sys.exit(reason)
 
 
-def _what_is_lacking() -> str:
-    if sys.version_info < (3, 8):  # noqa: UP036
-        version = sys.version.split()[0]
-        return (
-            f"it needs Python 3.8 or later, and {sys.executable} is {version}. Use a newer image."
-        )
-    missing = " ".join(name for name in _REQUIRED if not importlib.util.find_spec(name))
-    if missing:
-        return (
-            f"{sys.executable} lacks {missing}. Use an image with AWS's toolkit, or add this line "
-            f"to the Dockerfile: RUN pip install {missing}"
-        )
-    return ""
-
-
-def _restore_variables() -> None:
-    """Takes out what ``attach`` has added to bring us here."""
-    os.environ.pop("TRAINLAUNCH_BUNDLE", None)
-    site = os.path.join(_BUNDLE, "site")
-    paths = [path for path in os.environ.pop("PYTHONPATH", site).split(":") if path != site]
-    if paths:
-        os.environ["PYTHONPATH"] = ":".join(paths)
-    if os.path.dirname(os.environ.get("BASH_ENV", "")) == os.path.dirname(_BUNDLE):
-        del os.environ["BASH_ENV"]
-        if os.environ.get("TRAINLAUNCH_BASH_ENV"):
-            os.environ["BASH_ENV"] = os.environ.pop("TRAINLAUNCH_BASH_ENV")
-
-
 def _is_installed() -> bool:
     """Whether the image has a trainlaunch that can run this job. Ours would shadow it."""
     spec = importlib.util.find_spec("trainlaunch")
     package = os.path.dirname(spec.origin) if spec and spec.origin else None
-    return bool(package and os.path.exists(os.path.join(package, "platforms", "takeover.py")))
+    return bool(package and os.path.exists(os.path.join(package, "platforms", "hook.sh")))
 
 
 def _unpack() -> str:
@@ -89,22 +65,22 @@ def _unpack() -> str:
 
 
 def _check() -> int:
-    if _what_is_lacking():
+    if takeover.what_is_lacking():
         # The job is taken over, and then fails with the reason.
         return 0
     sys.path.insert(0, os.path.join(_BUNDLE, "lib"))
-    from trainlaunch.platforms import takeover
-
     return takeover.main()
 
 
 def _train() -> None:
     # PID 1 would lose a stop. Blocked, it waits for the launcher.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-    lacking = _what_is_lacking()
+    lacking = takeover.what_is_lacking()
     if lacking:
         _fail(lacking)
-    _restore_variables()
+    own = takeover.without_bundle(os.environ)
+    os.environ.clear()
+    os.environ.update(own)
     if not _is_installed():
         folder = _unpack()
         sys.path.insert(0, folder)

@@ -1,0 +1,1 @@
+"""SageMaker's training jobs. All that the launcher knows of AWS is in this package."""

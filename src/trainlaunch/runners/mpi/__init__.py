@@ -1,1 +1,0 @@
-"""Jobs under mpirun."""

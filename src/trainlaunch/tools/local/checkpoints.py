@@ -1,0 +1,103 @@
+"""The folder that plays the checkpoints' S3 prefix, and each host's view of it."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import shutil
+from typing import Sequence
+
+from trainlaunch.model.errors import LaunchError
+from trainlaunch.tools.local import files
+from trainlaunch.tools.local.cache import Cache
+from trainlaunch.tools.local.channels import place
+from trainlaunch.tools.local.job import Input
+from trainlaunch.tools.local.listing import list_items, objects_in, path_of
+
+log = logging.getLogger("trainlaunch")
+
+_LARGE = 100 * 10**6
+
+
+def prepare_store(given: str | None, output: str, cache: Cache) -> str:
+    """Returns the folder. Checkpoints in S3 are copied into the output's own."""
+    store = os.path.join(output, "checkpoints")
+    if given and not given.startswith("s3://"):
+        store = os.path.abspath(given)
+    os.makedirs(store, exist_ok=True)
+    if given and given.startswith("s3://"):
+        _download(given, store, cache)
+    return store
+
+
+def _download(uri: str, store: str, cache: Cache) -> None:
+    if os.listdir(store):
+        raise LaunchError(
+            f"{store} holds checkpoints already. Leave --checkpoints out to resume from those, "
+            "or give a new --output."
+        )
+    items = list_items(Input("checkpoints", uri.rstrip("/") + "/"), cache)
+    objects = objects_in(items)
+    cache.download(objects, "the checkpoints")
+    size = sum(stored.size for stored in objects)
+    files.check_room(store, size, "The checkpoints", "Give an --output on another disk.")
+    place({item.name: path_of(item, cache) for item in items}, store, shutil.copy2)
+
+
+class SeparateCheckpoints:
+    """As on SageMaker: each host starts with a copy, and the others never see what it saves."""
+
+    def __init__(self, store: str, folders: dict[str, str]) -> None:
+        """``folders`` has each host's own."""
+        self._store, self._folders = store, folders
+        size = len(folders) * sum(size for size, _ in files.snapshot(store).values())
+        for folder in folders.values():
+            os.makedirs(folder, exist_ok=True)
+        what = "The hosts' copies of the checkpoints"
+        files.check_room(folder, size, what, "Use --checkpoint-mode shared, or fewer --hosts.")
+        if size > _LARGE:
+            log.info("%s take %s until the run ends", what, files.in_words(size))
+        for folder in folders.values():
+            shutil.copytree(store, folder, symlinks=True, dirs_exist_ok=True)
+        self._before = {host: files.snapshot(folder) for host, folder in folders.items()}
+
+    def collect(self) -> dict[str, Sequence[str]]:
+        """Brings the hosts' changes to the store. Returns the hosts behind each name that clashes.
+
+        The last to write a file wins, as in S3.
+        """
+        after = {host: files.snapshot(folder) for host, folder in self._folders.items()}
+        savers: dict[str, list[str]] = {}
+        for host, before in self._before.items():
+            for name in before.keys() - after[host].keys():
+                self._delete(name)
+            for name, state in after[host].items():
+                if before.get(name) != state:
+                    savers.setdefault(name, []).append(host)
+        for name, hosts in savers.items():
+            _, last = max((after[host][name][1], host) for host in hosts)
+            self._save(name, last)
+        return {name: hosts for name, hosts in savers.items() if len(hosts) > 1}
+
+    def tidy(self) -> None:
+        """Leaves each host's folder with only what that host saved."""
+        for host, folder in self._folders.items():
+            files.remove_unchanged(folder, self._before[host])
+
+    def _delete(self, name: str) -> None:
+        with contextlib.suppress(OSError):
+            os.unlink(os.path.join(self._store, name))
+            # S3 has no empty folders, and a script would take one for a checkpoint.
+            while name := os.path.dirname(name):
+                os.rmdir(os.path.join(self._store, name))
+
+    def _save(self, name: str, host: str) -> None:
+        source, target = (os.path.join(top, name) for top in (self._folders[host], self._store))
+        try:
+            os.makedirs(os.path.dirname(target), exist_ok=True)
+            # So that a full disk cannot cost the older checkpoint.
+            files.link_or_copy(source, new := f"{target}.{os.getpid()}.new")
+            os.replace(new, target)
+        except OSError as error:
+            log.warning("The checkpoint %s stays only on %s: %s", source, host, error.strerror)

@@ -1,0 +1,64 @@
+"""The output folder of a local run: what goes into it, and what comes out."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+import tempfile
+from typing import Sequence
+
+from trainlaunch.model.errors import LaunchError
+from trainlaunch.tools.local.files import link_or_copy
+
+MARK = ".trainlaunch-local"
+LOGS, METRICS = "logs", "metrics.json"
+#: Why the job failed, if no host knows.
+FAULT = os.path.join(LOGS, "fault.txt")
+#: The folders of /opt/ml that SageMaker packs into an archive each. The output has them merged.
+MODEL, DATA = "model", os.path.join("output", "data")
+
+
+def check_output(given: str | None) -> None:
+    present = os.listdir(given) if given and os.path.exists(given) else []
+    if present and MARK not in present:
+        raise LaunchError(f"{given} is not empty. Give a new --output, or an earlier run's.")
+
+
+def prepare_output(given: str | None) -> str:
+    """An earlier run there moves aside, but for its checkpoints."""
+    output = os.path.abspath(given) if given else tempfile.mkdtemp(prefix="trainlaunch-")
+    os.makedirs(output, exist_ok=True)
+    of_a_run = rf"algo-\d+|{MODEL}|output|{LOGS}|{METRICS}"
+    if earlier := [name for name in os.listdir(output) if re.fullmatch(of_a_run, name)]:
+        places = (os.path.join(output, "earlier", str(number)) for number in itertools.count(1))
+        os.makedirs(aside := next(place for place in places if not os.path.exists(place)))
+        for name in earlier:
+            os.rename(os.path.join(output, name), os.path.join(aside, name))
+    open(os.path.join(output, MARK), "w").close()
+    return output
+
+
+def merge_folders(output: str, hosts: Sequence[str], top: str) -> dict[str, list[str]]:
+    """As SageMaker packs them into one archive. Returns the hosts behind each name that clashes."""
+    owners: dict[str, list[str]] = {}
+
+    def merge(host: str, folder: str) -> None:
+        os.makedirs(os.path.join(output, top, folder), exist_ok=True)
+        for entry in list(os.scandir(os.path.join(output, host, top, folder))):
+            name = os.path.join(folder, entry.name)
+            target = os.path.join(output, top, name)
+            if entry.is_dir(follow_symlinks=False) and name not in owners:
+                merge(host, name)
+                continue
+            if not os.path.lexists(target):
+                link_or_copy(entry.path, target)
+            elif name not in owners:
+                owners[name] = ["another host, as a folder"]
+            owners.setdefault(name, []).append(host)
+
+    for host in hosts:
+        if os.path.isdir(os.path.join(output, host, top)):
+            merge(host, "")
+    os.makedirs(os.path.join(output, top), exist_ok=True)
+    return {name: savers for name, savers in owners.items() if len(savers) > 1}

@@ -1,0 +1,66 @@
+"""Writes the page. Its libraries come with an extra, so they are imported only when needed."""
+
+from __future__ import annotations
+
+import os
+import textwrap
+from pathlib import Path
+from typing import Any
+
+from trainlaunch.model.errors import LaunchError
+from trainlaunch.system.programs import is_installed
+from trainlaunch.tools.local.files import counted, in_words
+from trainlaunch.tools.report import words
+from trainlaunch.tools.report.job import Job
+
+_EXTRA = ("jinja2", "matplotlib", "numpy")
+
+
+def check(path: str) -> None:
+    """Raises whatever can be known before the job has been read."""
+    if missing := [package for package in _EXTRA if not is_installed(package)]:
+        raise LaunchError(
+            f"--html needs {' and '.join(missing)}. Install trainlaunch with its extra: "
+            "pip install '.[report]'"
+        )
+    if os.path.exists(path) and not path.lower().endswith((".html", ".htm")):
+        raise LaunchError(f"--html would replace {path}. Give a name that ends with .html.")
+    if not os.path.isdir(folder := os.path.dirname(path) or "."):
+        raise LaunchError(f"--html names the folder {folder}, which does not exist.")
+
+
+def write(job: Job, path: str) -> None:
+    import jinja2
+
+    from trainlaunch.tools.report import sections
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("trainlaunch.tools.report", "templates"),
+        autoescape=True,
+        finalize=_as_text,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(
+        attempt_name=words.attempt_name,
+        counted=counted,
+        dedent=textwrap.dedent,
+        duration=words.duration,
+        size=in_words,
+    )
+    text = environment.get_template("page.html").render(
+        job=job,
+        timelines=sections.timelines(job),
+        metrics=sections.metric_panels(job),
+        usage=sections.usage_panels(job),
+        hosts=sections.host_tables(job),
+    )
+    Path(path).write_text(text, encoding="utf-8")
+
+
+def _as_text(value: Any) -> Any:
+    """Sees every value that the template prints. A macro's result is no plain string."""
+    if type(value) is not str:
+        return value
+    return "\n".join(map(words.printable, words.lines_of(value)))

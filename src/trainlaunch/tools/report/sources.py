@@ -1,0 +1,194 @@
+"""Finds the hosts' reports in a folder, in an archive or in S3. Nothing is written to the disk."""
+
+from __future__ import annotations
+
+import contextlib
+import gzip
+import io
+import logging
+import os
+import posixpath
+import tarfile
+import zlib
+from typing import IO, Any, Callable, ContextManager, Iterator, Protocol, cast
+
+from trainlaunch.model.errors import LaunchError
+from trainlaunch.model.report import FOLDER, Report
+from trainlaunch.staging.archive import StrictMember
+from trainlaunch.tools.local.cache import explained, progress
+from trainlaunch.tools.local.files import in_words
+from trainlaunch.tools.report import records
+
+log = logging.getLogger("trainlaunch")
+
+# What can lie between the place that the user names and the output data: for a local run, for an
+# unpacked archive, for the SDK's local mode, and for a job whose output is not compressed.
+# A deeper search would find the reports of earlier runs, or of jobs whose output this one copied.
+_PARENTS = ("output/data/", "", "data/", "output/", "output/output/")
+_FOLDERS = tuple(f"{parent}{FOLDER}/" for parent in _PARENTS)
+_ARCHIVES = ("output.tar.gz", "output/output.tar.gz")
+_LARGE = 100e6
+_BLOCK = 1 << 16
+
+
+class Findings:
+    def __init__(self) -> None:
+        #: By the file's name.
+        self.reports: dict[str, Report] = {}
+        self.problems: list[str] = []
+
+    def add(self, name: str, stream: IO[bytes]) -> None:
+        data = stream.read(records.LARGEST_FILE + 1)
+        try:
+            self.reports[name] = records.parse(data)
+        except ValueError as error:
+            self.problems.append(f"{name} {error}.")
+
+    @property
+    def has_every_host(self) -> bool:
+        present = {report.host for report in self.reports.values()}
+        return any(present.issuperset(report.hosts) for report in self.reports.values())
+
+
+class _Store(Protocol):
+    def size(self, path: str) -> int | None:
+        """None unless it is a file."""
+
+    def names(self, folder: str, beginning: str) -> list[str]:
+        """Of the files that lie right in the folder."""
+
+    def open(self, path: str) -> ContextManager[IO[bytes]]: ...
+
+
+def find_reports(location: str, region: str | None = None) -> Findings:
+    """``location`` is a path or an S3 address."""
+    store: _Store = _Bucket(region) if location.startswith("s3://") else _Disk()
+    findings, top = Findings(), location.rstrip("/") + "/"
+    if store.size(location) is not None:
+        _read(store, location, findings)
+        return findings
+    # The folder of the reports themselves may have been copied under any name.
+    for folder, beginning in (*((folder, "") for folder in _FOLDERS), ("", "algo-")):
+        for name in sorted(filter(_is_report, store.names(top + folder, beginning))):
+            _read(store, top + folder + name, findings)
+        if findings.reports or findings.problems:
+            return findings
+    for name in _ARCHIVES:
+        if store.size(top + name) is not None:
+            _read(store, top + name, findings)
+            break
+    return findings
+
+
+def unzipped(stream: io.BufferedReader) -> io.BufferedReader:
+    """The content decides, because some browsers unzip what they download."""
+    is_zipped = stream.peek(2).startswith(b"\x1f\x8b")
+    return io.BufferedReader(cast(Any, gzip.GzipFile(fileobj=stream))) if is_zipped else stream
+
+
+def _is_report(name: str) -> bool:
+    # macOS puts a ._NAME beside each file.
+    return name.lower().endswith(".json") and not name.startswith(".")
+
+
+def _read(store: _Store, path: str, findings: Findings) -> None:
+    try:
+        with store.open(path) as stream:
+            if path.lower().endswith(".json"):
+                findings.add(posixpath.basename(path), stream)
+            else:
+                _search_archive(path, stream, store.size(path) or 0, findings)
+    except LaunchError as error:
+        findings.problems.append(str(error))
+    except (OSError, EOFError, tarfile.TarError, zlib.error) as error:
+        if reason := getattr(error, "strerror", None):
+            findings.problems.append(f"Cannot read {path}: {reason}.")
+        else:
+            findings.problems.append(f"{path} is cut short, damaged or no tar archive ({error}).")
+
+
+def _search_archive(path: str, stream: IO[bytes], size: int, findings: Findings) -> None:
+    """In one pass, which ends at the last host's report."""
+    with contextlib.ExitStack() as stack:
+        advance: Callable[[int], object] = int
+        if size > _LARGE:
+            log.info("Searching %s, which has %s", path, in_words(size))
+            advance = stack.enter_context(progress(size))
+        # tarfile's own gzip for streams is very slow on data that packs well.
+        content = unzipped(io.BufferedReader(_Counted(stream, advance), _BLOCK))
+        tar = stack.enter_context(
+            tarfile.open(mode="r|", fileobj=content, bufsize=_BLOCK, tarinfo=StrictMember)
+        )
+        while member := tar.next():
+            folder, name = posixpath.split(posixpath.normpath(member.name).lstrip("/"))
+            if member.isfile() and f"{folder}/" in _FOLDERS and _is_report(name):
+                findings.add(name, cast("IO[bytes]", tar.extractfile(member)))
+                if findings.has_every_host:
+                    return
+
+
+class _Counted(io.RawIOBase):
+    def __init__(self, stream: IO[bytes], advance: Callable[[int], object]) -> None:
+        self._stream, self._advance = stream, advance
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._stream.read(len(buffer))
+        buffer[: len(data)] = data
+        self._advance(len(data))
+        return len(data)
+
+
+class _Disk:
+    def size(self, path: str) -> int | None:
+        return os.path.getsize(path) if os.path.isfile(path) else None
+
+    def names(self, folder: str, beginning: str) -> list[str]:
+        names = os.listdir(folder) if os.path.isdir(folder) else []
+        return [n for n in names if n.startswith(beginning) and os.path.isfile(folder + n)]
+
+    def open(self, path: str) -> IO[bytes]:
+        return open(path, "rb")
+
+
+class _Bucket:
+    def __init__(self, region: str | None) -> None:
+        from trainlaunch.system import s3
+
+        self._split, self._error_code = s3.split_uri, s3.error_code
+        with explained("S3"):
+            self._client = s3.client(region)
+
+    def size(self, path: str) -> int | None:
+        bucket, key = self._split(path)
+        if not key or key.endswith("/"):
+            return None
+        with explained(path):
+            try:
+                answer = self._client.head_object(Bucket=bucket, Key=key)
+            except self._client.exceptions.ClientError as error:
+                if self._error_code(error) == "404":
+                    return None
+                raise
+        # Some tools mark a folder with an empty object.
+        return int(answer["ContentLength"]) or None
+
+    def names(self, folder: str, beginning: str) -> list[str]:
+        bucket, prefix = self._split(folder)
+        pages = self._client.get_paginator("list_objects_v2")
+        with explained(folder):
+            return [
+                entry["Key"][len(prefix) :]
+                for page in pages.paginate(Bucket=bucket, Prefix=prefix + beginning, Delimiter="/")
+                for entry in page.get("Contents", ())
+            ]
+
+    @contextlib.contextmanager
+    def open(self, path: str) -> Iterator[IO[bytes]]:
+        bucket, key = self._split(path)
+        with explained(path):
+            body = self._client.get_object(Bucket=bucket, Key=key)["Body"]
+            with contextlib.closing(body):
+                yield body

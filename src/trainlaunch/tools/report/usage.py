@@ -1,0 +1,119 @@
+"""The samples of all hosts, as one trace for each task, GPU or disk. It does no I/O."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from dataclasses import dataclass
+from typing import Callable, Iterator, Mapping, Sequence
+
+from trainlaunch.model.record import Record
+from trainlaunch.model.report import Report
+from trainlaunch.tools.local.files import in_words
+from trainlaunch.tools.report.words import by_number
+
+
+@dataclass(frozen=True)
+class Measure(Record):
+    #: The field of a sample.
+    key: str
+    title: str
+    #: What it is measured for: "task", "GPU" or "folder".
+    subject: str
+    #: What sums a trace up: "mean", "peak" or "least".
+    figure: str
+    in_words: Callable[[float], str]
+    #: Whether a low value is the one to worry about.
+    low_is_bad: bool
+
+
+MEASURES = (
+    Measure("cores", "Busy cores", "task", "mean", "{:.2f}".format, low_is_bad=True),
+    Measure("memory", "Memory", "task", "peak", in_words, low_is_bad=False),
+    Measure("gpu_percent", "GPU use", "GPU", "mean", "{:.0f}%".format, low_is_bad=True),
+    Measure("gpu_memory", "GPU memory", "GPU", "peak", in_words, low_is_bad=False),
+    Measure("free", "Free space", "folder", "least", in_words, low_is_bad=True),
+)
+
+
+@dataclass(frozen=True)
+class Trace(Record):
+    host: str
+    #: Such as "rank 3" or "GPU 0".
+    name: str
+    #: Seconds since the job's start. The value is NaN where the task did not run.
+    times: Sequence[float]
+    values: Sequence[float]
+    figure: float
+
+    @property
+    def label(self) -> str:
+        return f"{self.host} {self.name}"
+
+
+@dataclass(frozen=True)
+class Usage(Record):
+    measure: Measure
+    #: At least one, in the order of hosts and names.
+    traces: Sequence[Trace]
+
+    @property
+    def title(self) -> str:
+        return f"{self.measure.title}, {self.measure.figure}"
+
+    @property
+    def direction(self) -> str:
+        return "lowest" if self.measure.low_is_bad else "highest"
+
+    @property
+    def worst(self) -> Trace:
+        return (min if self.measure.low_is_bad else max)(self.traces, key=lambda t: t.figure)
+
+    @property
+    def is_even(self) -> bool:
+        return len({self.measure.in_words(trace.figure) for trace in self.traces}) == 1
+
+    @property
+    def spread(self) -> str:
+        """The figure to worry about, beside the usual one."""
+        say, subject = self.measure.in_words, self.measure.subject
+        worst = f"{say(self.worst.figure)} ({self.worst.label})"
+        # Different disks have nothing in common.
+        if len(self.traces) == 1 or subject == "folder":
+            return worst
+        if self.is_even:
+            return f"{say(self.worst.figure)} for each {subject}"
+        median = statistics.median(trace.figure for trace in self.traces)
+        return f"median {say(median)}, {self.direction} {worst}"
+
+
+def usage_of(reports: Sequence[Report], start: float) -> list[Usage]:
+    """For each measure of which there are samples."""
+    found = (
+        Usage(measure, [trace for report in reports for trace in _traces(report, measure, start)])
+        for measure in MEASURES
+    )
+    return [usage for usage in found if usage.traces]
+
+
+def _traces(report: Report, measure: Measure, start: float) -> Iterator[Trace]:
+    samples = report.samples
+    if measure.subject == "GPU":
+        samples = tuple(sample for sample in samples if getattr(sample, measure.key))
+    tables: list[Mapping[str, float]] = [getattr(sample, measure.key) for sample in samples]
+    times = [sample.time - start for sample in samples]
+    weights = [sample.seconds for sample in samples]
+    if measure.subject == "GPU":
+        # GPUs are read less often, so a reading stands for the time since the one before.
+        weights[1:] = [later - earlier for earlier, later in zip(times, times[1:])]
+    for key in sorted({key for table in tables for key in table}, key=by_number):
+        values = [table.get(key, math.nan) for table in tables]
+        name = f"GPU {key}" if measure.subject == "GPU" else key
+        yield Trace(report.host, name, times, values, _figure(measure, values, weights))
+
+
+def _figure(measure: Measure, values: Sequence[float], weights: Sequence[float]) -> float:
+    known = [(v, max(weight, 1e-3)) for v, weight in zip(values, weights) if not math.isnan(v)]
+    if measure.figure == "mean":
+        return sum(v * weight for v, weight in known) / sum(weight for _, weight in known)
+    return (max if measure.figure == "peak" else min)(value for value, _ in known)
