@@ -14,10 +14,6 @@ IMAGE_PACKAGES = buildah iptables mmdebstrap netavark podman runc
 SUITE_PACKAGE = libpython$(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')-testsuite
 BROWSER_PACKAGES = chromium-headless-shell fonts-dejavu-core
 
-FEW_REAL_JOBS = -k "not (openmpi5 or mpich)" tests/cluster/test_mpi.py::test_trains_on_every_shard \
-	tests/cluster/test_faults.py::test_a_rank_fails_while_the_others_sit_in_a_collective \
-	tests/cluster/test_faults.py::test_a_stop_on_one_host_gives_every_rank_its_time \
-	tests/cluster/test_restarts.py::test_mpi
 # The environments of tox.ini that `make test` leaves out, with a framework or an SDK and without.
 FRAMEWORKS = sdk2,sdk3,mxnet,torch,tensorflow,tensorflow215
 OTHERS = oldest,newest,images,cpython
@@ -37,7 +33,7 @@ demo:
 		--processes-per-host 2 --channel train=examples/data --output demo-output
 
 check: check-setup
-	$(TOX) -e lint,core -- -m "not thorough" tests/unit $(FEW_REAL_JOBS)
+	$(TOX) -e lint,core -- -m "quick and not thorough" -k "not (openmpi5 or mpich)"
 
 test: test-setup
 	$(TOX) -e lint,demo,original,core
@@ -60,8 +56,8 @@ images: test-setup
 
 chaos: test-setup
 	$(TOX) -e torch -- --version
-	$(ENVS)/torch/bin/python tests/chaos.py 200
-	$(ENVS)/torch/bin/python tests/trees.py 200
+	$(ENVS)/torch/bin/python tests/support/chaos.py 200
+	$(ENVS)/torch/bin/python tests/support/trees.py 200
 
 benchmarks: test-setup
 	$(TOX) -e original

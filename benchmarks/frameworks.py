@@ -10,7 +10,8 @@ from functools import partial
 from timing import LEADER, medians, original_train, report, time_job
 from harness import TRAIN
 from training import example
-from trainlaunch import EntryPoint, Environment, Facts, choose_runner
+from trainlaunch import EntryPoint, Facts, choose_runner
+from trainlaunch.platforms.sagemaker.platform import SageMaker
 
 SERVERS = {"sagemaker_parameter_server_enabled": "true"}
 MODES = {
@@ -32,12 +33,12 @@ PATHS = {"SM_CHANNEL_TRAIN": "/opt/ml/input/data/train", "SM_MODEL_DIR": "/opt/m
 def by_hand(script, hyperparameters, host):
     """A shell script that starts the plan's own processes. Only the leader's end is timed."""
     resources = {"current_host": host, "hosts": [LEADER, "algo-1"]}
-    env = Environment.load(
-        {}, resource_config=resources, input_data_config={}, hyperparameters=hyperparameters
+    env = SageMaker({}).load(
+        resource_config=resources, input_data_config={}, hyperparameters=hyperparameters
     )
     entry = EntryPoint(script, "script", "/opt/ml/code", [sys.executable, script], env=PATHS)
     facts = Facts({"torchrun": "torchrun"}, leader_address="10.77.0.2")
-    plan = choose_runner(env).plan(env, entry, facts)
+    plan = choose_runner(env).plan(SageMaker({}).with_tuning(env), entry, facts)
 
     def line(command, argv=None):
         return shlex.join(

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("harness", "service", "simulation", "training")
+pytest.register_assert_rewrite("harness", "service", "simulation", "syncing", "training")
 
 import descriptions  # noqa: E402
 import submitting  # noqa: E402
 from harness import CACHE, ORIGINAL, ROOT, ClusterJob, SoloJob, mpi_variables  # noqa: E402
 from service import ServiceJob  # noqa: E402
-from trainlaunch import Environment  # noqa: E402
+from trainlaunch.platforms.sagemaker.platform import SageMaker  # noqa: E402
 
 with contextlib.suppress(ImportError):
     from hypothesis import settings
@@ -119,8 +119,7 @@ def load():
 
     def load(hyperparameters=None, variables=None, hosts=2, **resources):
         names = [f"algo-{n}" for n in range(1, hosts + 1)]
-        return Environment.load(
-            {"PATH": os.devnull, **(variables or {})},
+        return SageMaker({"PATH": os.devnull, **(variables or {})}).load(
             resource_config={"current_host": "algo-1", "hosts": names, **resources},
             input_data_config={},
             hyperparameters=hyperparameters or {},

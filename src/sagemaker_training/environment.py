@@ -17,7 +17,7 @@ from trainlaunch.platforms.sagemaker import toolkit as _toolkit
 from trainlaunch.platforms.sagemaker import variables as _exports
 from trainlaunch.platforms.sagemaker.toolkit import SWITCHES as _SWITCHES
 from trainlaunch.platforms.sagemaker.toolkit import load_settings as _load_settings
-from trainlaunch.system import gpus as _gpus
+from trainlaunch.system import hardware as _gpus
 from trainlaunch.system import programs as _programs
 
 BASE_PATH_ENV = "SAGEMAKER_BASE_DIR"

@@ -22,6 +22,8 @@ class SMTrainingCompilerConfigurationError(Exception):
 
 
 class _CalledProcessError(ClientError):
+    """A command has failed. Its message has the form that containers parse."""
+
     def __init__(
         self, cmd: Any, return_code: Any = None, output: Any = None, info: Any = None
     ) -> None:
@@ -76,11 +78,15 @@ class ImportModuleError(ClientError):
 
 
 class ChannelDoesNotExistError(Exception):
+    """The job has no channel of that name."""
+
     def __init__(self, channel_name: str) -> None:
         super().__init__(f"Channel {channel_name} is not a valid channel")
 
 
 class UnsupportedFormatError(Exception):
+    """No encoder knows that content type."""
+
     def __init__(self, content_type: str, **kwargs: Any) -> None:
         self.message = f"Content type {content_type} is not supported. Use JSON, CSV or NPY."
         super().__init__(self.message)

@@ -60,7 +60,9 @@ def s3_download(url: str, dst: str) -> None:
     from trainlaunch.staging.download import Download
 
     try:
-        if not Download(url, os.environ.get(params.REGION_NAME_ENV)).save_object(os.fspath(dst)):
+        download = Download(url, os.environ.get(params.REGION_NAME_ENV))
+        if not (found := download.find_object()):
             raise _LaunchError("there is no such key. Check the address")
+        download.save({found.uri: os.fspath(dst)})
     except _LaunchError as error:
         raise errors.ClientError(f"Cannot download {url}: {error}.") from error

@@ -8,6 +8,8 @@ from typing import Any, Callable, Mapping, NamedTuple
 
 
 class _ArgSpec(NamedTuple):
+    """A function's parameters."""
+
     args: list[str]
     varargs: str | None
     keywords: str | None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from sagemaker_training import environment, params
-from trainlaunch import sync as _sync
+from trainlaunch.sync import handle as _sync
 
 intermediate_path = environment.output_intermediate_dir
 failure_file_path = os.path.join(environment.output_dir, "failure")

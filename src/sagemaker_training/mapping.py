@@ -9,6 +9,8 @@ from trainlaunch.platforms.sagemaker import arguments as _arguments
 
 
 class SplitResultSpec(NamedTuple):
+    """The two parts of a dictionary."""
+
     included: dict[str, Any]
     excluded: dict[str, Any]
 

@@ -53,6 +53,8 @@ class MasterRunner(process.ProcessRunner):
 
 
 class WorkerRunner(process.ProcessRunner):
+    """A follower, whose ranks the leader's mpirun starts."""
+
     def __init__(
         self,
         user_entry_point: str,

@@ -11,6 +11,8 @@ from trainlaunch.platforms.sagemaker import distributions as _distributions
 
 
 class _XLARunnerWithGpus(_distributions.XLARunner):
+    """Plans for the caller's number of GPUs, and not the probed one."""
+
     def __init__(self, gpus: int) -> None:
         self._gpus = gpus
 
@@ -19,6 +21,8 @@ class _XLARunnerWithGpus(_distributions.XLARunner):
 
 
 class PyTorchXLARunner(process.ProcessRunner):
+    """Runs the script under torch_xla's launcher."""
+
     MESH_SERVICE_PORT = _distributions.XLA_MESH_PORT
     WORKER_PORT = _distributions.XLA_WORKER_PORT
 

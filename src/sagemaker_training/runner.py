@@ -20,6 +20,8 @@ from trainlaunch.runners import ranks as _host
 
 
 class RunnerType(enum.Enum):
+    """The kinds of runner that ``get`` can make."""
+
     MPI = "MPI"
     Process = "Process"
     SMDataParallel = "SMDataParallel"

@@ -9,6 +9,8 @@ from trainlaunch.platforms.sagemaker.distributions import DataParallelRunner as 
 
 
 class SMDataParallelRunner(mpi.MasterRunner):
+    """Runs the script under MPI and smddprun."""
+
     def __init__(
         self,
         user_entry_point: str,

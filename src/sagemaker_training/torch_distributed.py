@@ -13,6 +13,8 @@ MASTER_PORT = str(_host.MASTER_PORT)
 
 
 class TorchDistributedRunner(process.ProcessRunner):
+    """Runs the script under torchrun."""
+
     def __init__(
         self,
         user_entry_point: str,

@@ -1,6 +1,6 @@
 """The fault table, and what must not count as a fault.
 
-No timeout can explain these endings, except the one that a test sets. tests/chaos.py times them.
+No timeout can explain these endings, except the one that a test sets. tests/support/chaos.py times them.
 """
 
 import re
@@ -36,6 +36,7 @@ def running(job):
         ("kill", "collective.py was killed by SIGKILL", 137),
     ],
 )
+@pytest.mark.quick
 def test_a_rank_fails_while_the_others_sit_in_a_collective(cluster, mpi, fault, cause, status):
     job = cluster(COLLECTIVE, {**MPI, "then": fault, "culprit": "algo-1"}, mpi).start()
     assert job.fails().startswith(f"algo-1 rank 3: {cause}")
@@ -323,6 +324,7 @@ def test_hosts_whose_secrets_differ_do_not_join(cluster, secrets):
 
 
 @pytest.mark.parametrize("host, how", [("algo-2", "save"), ("algo-1", "save-abruptly")])
+@pytest.mark.quick
 def test_a_stop_on_one_host_gives_every_rank_its_time(cluster, mpi, host, how):
     job = running(cluster(COLLECTIVE, {**MPI, "then": how, "seconds": 1.5}, mpi))
     job.stop(host)

@@ -10,6 +10,8 @@ import pytest
 from harness import write_files
 from trainlaunch.tools.local.interpreters import layered_python
 
+pytestmark = pytest.mark.every_python
+
 PRELUDE = """
 import json, os, signal, subprocess, sys, threading, time
 from sagemaker_training import (

@@ -9,8 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness import SCRIPTS, SoloJob, base_variables, write_files
+from planning import script_arguments, script_variables
 from trainlaunch import Environment
-from trainlaunch.platforms.sagemaker.toolkit import SWITCHES, Toolkit
+from trainlaunch.platforms.sagemaker.toolkit import SWITCHES
 
 text = st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0"), max_size=12)
 values = st.recursive(
@@ -133,7 +134,7 @@ def test_generated_jobs(original, tmp_path):
             *configs, variables = job
             SoloJob(tmp_path, None, *configs)
             expected, env = ask(theirs, variables), Environment.load({**clean, **variables})
-            core = {"args": Toolkit().script_arguments(env), "env": Toolkit().script_variables(env)}
+            core = {"args": script_arguments(env), "env": script_variables(env)}
             assert core["env"].pop("SM_CHECKPOINT_DIR") == f"{tmp_path}/checkpoints"
             for found in (core, ask(our_layer, variables)):
                 assert found["args"] == expected["args"]

@@ -1,6 +1,6 @@
 """Calls each public function of PROGRAM against moto, and saves what the SDK has sent.
 
-Usage: capture_requests.py PROGRAM DIRECTORY. See tests/submitting.py, which runs this.
+Usage: capture_requests.py PROGRAM DIRECTORY. See tests/support/submitting.py, which runs this.
 """
 
 import inspect

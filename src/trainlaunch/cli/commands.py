@@ -1,15 +1,26 @@
-"""``train`` with arguments. A real job never imports this."""
+"""``train`` with arguments, such as ``doctor`` and ``report``. A real job never imports this."""
 
 from __future__ import annotations
 
 import argparse
+import os
+import shutil
 import sys
+from typing import Any, Sequence
 
 from trainlaunch import __version__
-from trainlaunch.cli import local_options, report
-from trainlaunch.model.errors import LaunchError
-from trainlaunch.runners.base import Runner
+from trainlaunch.cli import local_options
+from trainlaunch.model.errors import LaunchError, suggest
+from trainlaunch.platforms.sagemaker import takeover, toolkit
+from trainlaunch.platforms.sagemaker.toolkit import DISTRIBUTIONS
+from trainlaunch.runners.base import Runner, runner_for
 from trainlaunch.system.logs import log_to_stderr
+
+_REPORT_EXAMPLES = """\
+examples:
+  train report ./output
+  train report my-job-2026-01-31 --html page.html --log job.log --metric 'loss=loss: (\\S+)'
+"""
 
 
 def dispatch(arguments: list[str], runner: Runner | None) -> int:
@@ -31,11 +42,9 @@ def dispatch(arguments: list[str], runner: Runner | None) -> int:
 
             return run_locally(options, arguments[split + 1 :], own_runner=runner is not None)
         if options.command == "report":
-            return report.run(options)
+            return _report(options)
         if options.command == "doctor":
-            from trainlaunch.cli.doctor import doctor
-
-            return doctor(options.required)
+            return _doctor(options.required)
         if options.dry_run:
             from trainlaunch.cli.dry_run import dry_run
 
@@ -61,5 +70,74 @@ def _parser() -> argparse.ArgumentParser:
     doctor = commands.add_parser("doctor", help="say which distributions this image can run")
     doctor.add_argument("required", nargs="*", metavar="NAME", help="fail unless this one can run")
     local_options.add_command(commands)
-    report.add_command(commands)
+    _add_report(commands)
     return parser
+
+
+def _add_report(commands: Any) -> None:
+    parser = commands.add_parser(
+        "report",
+        help="show what happened in a job that has ended",
+        epilog=_REPORT_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("job", metavar="JOB", help="an output folder, an output.tar.gz, an s3:// address or a name")
+    add("--html", metavar="FILE", help="also write a page with timelines and curves")
+    add(
+        "--log",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="FILE",
+        help="where to look for metrics; default: a local run's logs",
+    )
+    add("--metric", action="append", default=[], metavar="NAME=REGEX", help="besides the job's own")
+
+
+def _report(options: argparse.Namespace) -> int:
+    """Runs ``train report``. It succeeds if there is something to show, however the job ended."""
+    from trainlaunch.tools.report import page
+    from trainlaunch.tools.report.loading import load
+    from trainlaunch.tools.report.summary import summary_lines
+
+    if options.html:
+        page.check(options.html)
+    job = load(options.job, options.log, options.metric)
+    text = "\n".join(summary_lines(job))
+    encoding = sys.stdout.encoding
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    if options.html:
+        page.write(job, options.html)
+        print(f"\nThe page is in {options.html}")
+    return 0
+
+
+def _doctor(required: Sequence[str]) -> int:
+    """Says what this image can run. It fails if a required distribution cannot."""
+    for name in required:
+        if name not in DISTRIBUTIONS:
+            raise LaunchError(f"{name} is no distribution. {suggest(name, DISTRIBUTIONS)}")
+    if problem := takeover.installation_problem():
+        raise LaunchError(problem)
+    print(f"trainlaunch {__version__} on Python {sys.version.split()[0]} ({sys.executable})")
+    command = shutil.which("train")
+    if not command:
+        print("No `train` is on PATH\n")
+    else:
+        owner = takeover.owner_of(command) or "another program"
+        print(f"The `train` on PATH is {command}, from {owner}\n", flush=True)
+        if problem := takeover.replaced(command):
+            raise LaunchError(problem)
+    env = toolkit.load(
+        os.environ, resource_config={"hosts": ["algo-1"]}, input_data_config={}, hyperparameters={}
+    )
+    findings = {name: runner_for(name, DISTRIBUTIONS).check(env) for name in DISTRIBUTIONS}
+    for name, finding in findings.items():
+        remedy = "no   add " + " and ".join(f"`{line}`" for line in finding.missing)
+        print(f"{name:31}{remedy if finding.missing else 'yes  ' + finding.remarks}".rstrip())
+    if unable := [name for name in required if findings[name].missing]:
+        sys.stdout.flush()
+        raise LaunchError(f"This image cannot run {' or '.join(unable)}. Add the lines above.")
+    return 0

@@ -15,7 +15,7 @@ from trainlaunch.model.hyperparameters import decode, to_variable
 from trainlaunch.model.plan import Command
 from trainlaunch.platforms.registry import load_environment
 from trainlaunch.runners.base import Runner
-from trainlaunch.sync.helper import UPLOADER
+from trainlaunch.sync.handle import UPLOADER
 
 _LONGEST_SHOWN = 100
 _SCRIPT_ROLES = ("task", "each rank", "each login")

@@ -180,6 +180,8 @@ ToCoordinator = Union[
 
 @dataclass(frozen=True)
 class LeaderKey(Record):
+    """The key with which the leader will log in, for every host's sshd."""
+
     key: str
 
     def __post_init__(self) -> None:

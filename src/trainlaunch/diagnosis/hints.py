@@ -1,13 +1,16 @@
-"""Known mistakes, each with a one-line remedy that follows the cause."""
+"""What follows the cause in a reason: a known mistake's remedy, the use of memory, a full disk."""
 
 from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from typing import Callable, Sequence
+from typing import Callable, Mapping, Sequence
 
-from trainlaunch.model.errors import setting_key
+from trainlaunch.model.errors import setting_key, size_in_words
 from trainlaunch.model.platform import Conventions
+from trainlaunch.model.samples import Sample
+
+_WORTH_MENTIONING = 50e6
 
 
 @dataclass(frozen=True)
@@ -127,3 +130,38 @@ def hints_with(conventions: Conventions) -> Sequence[Hint]:
     if conventions.channel_error:
         own.append(Hint(conventions.channel_error, _wrong_channel))
     return [*own, *HINTS]
+
+
+def memory_line(samples: Sequence[Sample], task: str, peak: int, limit: int) -> str:
+    """``peak`` is what the kernel saw of its largest process, which a quick rise cannot escape."""
+    used = max([peak, *(sample.memory.get(task, 0) for sample in samples[-3:])])
+    if used < _WORTH_MENTIONING:
+        return ""
+    # Pages that its processes share have been counted for each.
+    line = f"Before that, its memory had grown to {size_in_words(min(used, limit), of=limit)}"
+    together = sum(samples[-1].memory.values()) if samples else 0
+    if together > 1.5 * used:
+        total = size_in_words(min(together, limit), of=limit)
+        line += f", and that of all tasks on this host to {total}"
+    return line
+
+
+def full_disk(
+    samples: Sequence[Sample], disks: Mapping[str, tuple[int, int]], *, is_suspected: bool
+) -> str:
+    """``disks`` has the free and total bytes now. A failed write may have been cleaned up since."""
+    rooms = [
+        (min([free, *(sample.free.get(folder, free) for sample in samples[-3:])]), total, folder)
+        for folder, (free, total) in disks.items()
+        if total
+    ]
+    if not rooms:
+        return ""
+    free, total, folder = min(rooms, key=lambda room: room[0] / room[1])
+    # Some libraries report a full disk only as a write that has failed.
+    is_full = free < total / 10 if is_suspected else free < min(total / 100, 10e6)
+    return (
+        f"the disk of {folder} had filled to {size_in_words(total - free, of=total)}"
+        if is_full
+        else ""
+    )

@@ -7,6 +7,7 @@ from typing import Mapping
 
 from trainlaunch.diagnosis.signatures import doubt_of, signs_of
 from trainlaunch.diagnosis.tracebacks import HEADER, unquoted
+from trainlaunch.inject.lines import COLOUR
 from trainlaunch.model.facts import Error, Frame
 from trainlaunch.model.outcome import in_words
 
@@ -33,7 +34,7 @@ def unwrapped(error: Error, worker_errors: Mapping[int, str]) -> list[Error]:
 
 def _from_task(error: Error) -> Error:
     """Gives a task's traceback back the first line that Python would have printed."""
-    plain = re.sub(r"\x1b\[\d+m", "", error.text)
+    plain = COLOUR.sub("", error.text)
     tasks = re.findall(_TASK, plain)
     if not tasks:
         return error

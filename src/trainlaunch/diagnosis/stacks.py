@@ -10,7 +10,7 @@ from typing import Callable, Sequence
 
 from trainlaunch.diagnosis.places import Place
 from trainlaunch.model.events import StackGroup
-from trainlaunch.model.facts import Frame, Role
+from trainlaunch.model.facts import Frame, Role, innermost_own
 from trainlaunch.model.record import Record
 
 _COLLECTIVE = (
@@ -108,7 +108,7 @@ def _locate(
     stack: Stack, work: Sequence[Sequence[Frame]], read_line: ReadLine, mask: Callable[[str], str]
 ) -> Place:
     frames = stack.working_thread
-    frame = _innermost_own(frames)
+    frame = innermost_own(frames)
     source = read_line(stack.directory, frame)
     called = re.findall(r"\b(\w+)\(", source)
     below = frames[frames.index(frame) + 1 :]
@@ -158,12 +158,6 @@ def why_not_exited(stack: Stack | None, *, has_threads: bool) -> str:
     )
 
 
-def _innermost_own(frames: Sequence[Frame]) -> Frame:
-    # A comprehension has no name to find it by, and the frame around it has.
-    own = [f for f in frames if f.is_users and not f.function.endswith("comp>")]
-    return (own or frames)[-1]
-
-
 def _place(frames: Sequence[Frame]) -> str:
-    frame = _innermost_own(frames)
+    frame = innermost_own(frames)
     return f"{frame.function} ({os.path.basename(frame.path)}:{frame.line})"

@@ -9,6 +9,7 @@ import re
 import signal
 from typing import Iterable, Sequence
 
+from trainlaunch.inject.lines import COLOUR
 from trainlaunch.model.facts import Error, Frame
 
 HEADER = "Traceback (most recent call last):"
@@ -23,7 +24,7 @@ _CRASHES = {
     "Illegal instruction": "SIGILL",
     "Segmentation fault": "SIGSEGV",
 }
-_COLOUR = r"\x1b\[[0-9;]*[A-Za-z]|[\0\b]"
+_UNPRINTED = rf"{COLOUR.pattern}|[\0\b]"
 # tqdm's bar ends with its times. Keras's and rich's fill their lines.
 _TQDM_END = r"\[[\d:]{4,12}[<,][^\[\]]*\]"
 _WHOLE_LINE_BAR = r"\[[=>.]{10}|[━█]{5}"
@@ -37,7 +38,7 @@ def frames_of(reported: Iterable[tuple[str, int, str]]) -> tuple[Frame, ...]:
 def plain_lines(text: str) -> list[str]:
     """The lines that say something, without colours, progress bars and rulers."""
     lines = []
-    for line in re.sub(_COLOUR, "", text).splitlines():
+    for line in re.sub(_UNPRINTED, "", text).splitlines():
         *bars, rest = re.split(_TQDM_END, line[:_LONGEST_LINE])
         if bars and not re.search(r"\d%\||it/s|s/it|B/s", line):
             rest = line[:_LONGEST_LINE]

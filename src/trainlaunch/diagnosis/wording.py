@@ -16,7 +16,17 @@ from trainlaunch.diagnosis.cause import Cause, choose_cause, phase_of
 from trainlaunch.diagnosis.places import Place, where_others_were
 from trainlaunch.diagnosis.tracebacks import plain_lines
 from trainlaunch.model.errors import setting_key
-from trainlaunch.model.facts import Error, Exit, Fact, Fault, Frame, Handling, Role, Task
+from trainlaunch.model.facts import (
+    Error,
+    Exit,
+    Fact,
+    Fault,
+    Frame,
+    Handling,
+    Role,
+    Task,
+    innermost_own,
+)
 from trainlaunch.model.outcome import (
     LONGEST_REASON,
     Doubt,
@@ -123,7 +133,7 @@ def one_line(ended: Exit) -> str:
     error = next((error for error in ended.errors if error.text), None)
     frames = error.frames if error else ended.crash_frames
     text = error.text.strip().partition("\n")[0] if error else _how_it_ended(ended, Task())
-    return f"{text} ({_short_place(_innermost_own(frames))})" if frames else text
+    return f"{text} ({_short_place(innermost_own(frames))})" if frames else text
 
 
 def outline(ended: Exit, mask: Mask) -> Exit:
@@ -134,8 +144,8 @@ def outline(ended: Exit, mask: Mask) -> Exit:
 
     def few(frames: Sequence[Frame]) -> tuple[Frame, ...]:
         kept = list(frames[-_MOST_FRAMES:])
-        if frames and _innermost_own(frames) not in kept:
-            kept[0] = _innermost_own(frames)
+        if frames and innermost_own(frames) not in kept:
+            kept[0] = innermost_own(frames)
         return tuple(f.replace(path=cut(f.path), source=cut(f.source)) for f in kept)
 
     errors = [error for error in ended.errors if error.text] or ended.errors[:1]
@@ -205,7 +215,7 @@ def _exception(ended: Exit, task: Task) -> _Draft:
     frames = [frame for one in (error, *causes) if one.text == error.text for frame in one.frames]
     draft.details = list(map(_frame_line, frames)) or list(task.output)
     if any(frame.is_users for frame in frames):
-        draft.pinned = _frame_line(_innermost_own(frames))
+        draft.pinned = _frame_line(innermost_own(frames))
     return draft
 
 
@@ -219,7 +229,7 @@ def _ending(ended: Exit, task: Task) -> _Draft:
         return _Draft(Kind.SERVICE, f"{ending}: {task.explanation}")
     draft = _Draft(_kind_of_ending(ended, task), ending, details=output)
     if ended.crash_frames and task.fault is Fault.ENDED:
-        place = _innermost_own(ended.crash_frames)
+        place = innermost_own(ended.crash_frames)
         draft.summary += f" in {place.function} ({_short_place(place)})"
         draft.details = [*map(_frame_line, ended.crash_frames), *ended.last_words]
         draft.pinned = _frame_line(place)
@@ -347,10 +357,6 @@ def _message(text: str) -> str:
     # TensorFlow puts a whole stack into its messages, ahead of what went wrong.
     lines = plain_lines(text) or [text]
     return "\n".join(line for line in lines if not re.match(r' +(File ".*", line \d|[~^]+$)', line))
-
-
-def _innermost_own(frames: Sequence[Frame]) -> Frame:
-    return next((frame for frame in reversed(frames) if frame.is_users), frames[-1])
 
 
 def _short_place(frame: Frame) -> str:

@@ -16,10 +16,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Callable, Iterator, Sequence
 
 from trainlaunch.diagnosis import ray_errors, tracebacks
-from trainlaunch.diagnosis.hints import Situation, hint_for, hints_with
+from trainlaunch.diagnosis.hints import Situation, full_disk, hint_for, hints_with, memory_line
 from trainlaunch.diagnosis.main_work import looks_like_a_model
 from trainlaunch.diagnosis.report import read_own_reason
-from trainlaunch.diagnosis.resources import full_disk, memory_line
 from trainlaunch.diagnosis.signatures import doubt_of, signs_of
 from trainlaunch.diagnosis.wording import outline
 from trainlaunch.host.exits import appraised, with_children
@@ -33,7 +32,7 @@ from trainlaunch.model.environment import Environment
 from trainlaunch.model.facts import ChildReport, Error, Exit, Fault, Frame, Process, Role, Task
 from trainlaunch.model.outcome import Sign, crash_signal, exit_code
 from trainlaunch.model.plan import Plan
-from trainlaunch.system.memory import memory_limit
+from trainlaunch.system.hardware import memory_limit
 
 if TYPE_CHECKING:
     from trainlaunch.host.children import ChildProcess

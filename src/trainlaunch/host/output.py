@@ -15,10 +15,10 @@ from trainlaunch.host.attempt import Child
 from trainlaunch.host.interface import (
     SCRIPTS,
 )
+from trainlaunch.inject.lines import RANK_TAG, Lines
 from trainlaunch.model.environment import Environment
 from trainlaunch.system.bars import Bars
-from trainlaunch.system.lines import RANK_TAG, Bytes, Lines, WholeLines, tagged
-from trainlaunch.system.relay import STDERR, STDOUT, Outlet, Sink
+from trainlaunch.system.relay import STDERR, STDOUT, Bytes, Outlet, Sink, WholeLines, tagged
 
 log = logging.getLogger("trainlaunch")
 

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import json
 import logging
-import subprocess
 import threading
 import time
 from dataclasses import dataclass
 from typing import Callable, Mapping
 
 from trainlaunch.inject import MATCHER
+from trainlaunch.inject.lines import RANK_TAG
 from trainlaunch.model.settings import Settings
-from trainlaunch.system.lines import RANK_TAG
+from trainlaunch.system.helpers import HelperProcess, Supervisor
 from trainlaunch.system.relay import enlarge_for_flood
 
 log = logging.getLogger("trainlaunch")
@@ -26,6 +25,8 @@ _ROOM_SECONDS = 0.1
 
 @dataclass(frozen=True)
 class _Chunk:
+    """One read from one of the script's streams."""
+
     source: int
     rank: int | None
     data: bytes
@@ -33,6 +34,8 @@ class _Chunk:
 
 
 class Patterns:
+    """Keeps a bounded backlog of output, and hears what the matcher finds in it."""
+
     def __init__(
         self,
         settings: Settings,
@@ -41,12 +44,9 @@ class Patterns:
     ) -> None:
         """``on_match`` is given the first line that matches ``fail_pattern``, and its rank."""
         self._on_match: Callable[[str, int | None], None] | None = on_match
-        self._process = subprocess.Popen(
-            [*MATCHER, settings.progress_pattern, settings.fail_pattern],
-            env=variables,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            start_new_session=True,
+        argv = [*MATCHER, settings.progress_pattern, settings.fail_pattern]
+        self._supervisor = Supervisor(
+            "patterns", lambda: HelperProcess(argv, variables), self._talk, self._give_up
         )
         self._waiting: collections.deque[_Chunk] = collections.deque()
         self._backlog = 0
@@ -54,11 +54,11 @@ class Patterns:
         self._changed = threading.Condition()
         self._is_open, self._has_warned = True, False
         self._progress = 0.0
-        threading.Thread(target=self._serve, name="patterns", daemon=True).start()
+        self._supervisor.start()
 
     @property
     def last_progress(self) -> float:
-        """What has not been examined may be progress, and must not make a healthy job hang."""
+        """When a line last showed progress. One that has not been examined yet may have."""
         chunk = self._examining
         is_behind = not self._is_open or (chunk and time.monotonic() - chunk.time > 0.5)
         return time.monotonic() if is_behind else self._progress
@@ -81,21 +81,24 @@ class Patterns:
                 self._skipped()
 
     def close(self) -> None:
+        self._stop_taking()
+        self._supervisor.close()
+
+    def _stop_taking(self) -> None:
         with self._changed:
-            self._is_open, self._backlog = False, 0
+            self._is_open, self._backlog, self._examining = False, 0, None
             self._waiting.clear()
             self._changed.notify_all()
-        self._process.kill()
-        self._process.wait()
 
-    def _serve(self) -> None:
-        with contextlib.suppress(OSError, ValueError), self._process:
-            while chunk := self._next():
-                self._examine(chunk)
-        if self._is_open:
-            log.warning("The process that tries the patterns has ended, so they count no more")
-            self.close()
-        self._next()
+    def _talk(self, process: HelperProcess) -> None:
+        while chunk := self._next():
+            self._examine(chunk, process)
+
+    def _give_up(self) -> bool:
+        """Refuses a restart: a pattern that has killed one process would kill the next."""
+        log.warning("The process that tries the patterns has ended, so they count no more")
+        self._stop_taking()
+        return False
 
     def _next(self) -> _Chunk | None:
         with self._changed:
@@ -107,9 +110,8 @@ class Patterns:
                 self._backlog -= len(self._examining.data)
             return self._examining
 
-    def _examine(self, chunk: _Chunk) -> None:
-        requests, answers = self._process.stdin, self._process.stdout
-        assert requests and answers
+    def _examine(self, chunk: _Chunk, process: HelperProcess) -> None:
+        requests, answers = process.requests, process.answers
         enlarge_for_flood(requests.fileno(), len(chunk.data))
         requests.writelines([b"%d %d\n" % (chunk.source, len(chunk.data)), chunk.data])
         requests.flush()

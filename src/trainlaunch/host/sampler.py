@@ -20,8 +20,7 @@ from trainlaunch.model.environment import Environment
 from trainlaunch.model.facts import Process
 from trainlaunch.model.plan import Command
 from trainlaunch.model.samples import Sample, Series
-from trainlaunch.system.gpus import read_gpus
-from trainlaunch.system.memory import oom_kills
+from trainlaunch.system.hardware import oom_kills, read_gpus
 
 log = logging.getLogger("trainlaunch")
 

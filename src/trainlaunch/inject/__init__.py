@@ -41,6 +41,8 @@ LAUNCH_VARIABLES = (
 
 SHELLS = ("ash", "bash", "dash", "ksh", "sh", "zsh")
 
-RANK_PROXY = (sys.executable, "-I", "-S", os.path.join(DIRECTORY, "rank.py"))
-MENDER = (sys.executable, "-I", "-S", os.path.join(DIRECTORY, "mend.py"))
-MATCHER = (sys.executable, "-I", "-S", os.path.join(DIRECTORY, "match.py"))
+_RUN = (sys.executable, "-I", "-S", os.path.join(DIRECTORY, "run.py"))
+RANK_PROXY = (*_RUN, "proxy")
+MATCHER = (*_RUN, "match")
+TAG_FILTER = (*_RUN, "tag_filter")
+MENDER = (*_RUN, "mend")

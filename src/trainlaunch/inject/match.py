@@ -1,6 +1,6 @@
 """Tries the rules' patterns on the script's lines.
 
-Usage: match.py PROGRESS_PATTERN FAIL_PATTERN
+Usage: run.py match PROGRESS_PATTERN FAIL_PATTERN
 
 It is a process of its own because ``re`` holds the GIL, however long a pattern takes. Each request
 is a line "SOURCE SIZE" and that many bytes; size 0 ends the source's last line. Each answer is a
@@ -9,18 +9,19 @@ line of JSON: whether there was progress, the first line that fails, and whether
 
 from __future__ import annotations
 
+import collections
 import io
 import json
 import re
 import signal
 import sys
 
-_LONGEST_LINE = 1 << 20
+from .lines import COLOUR, RANK_TAG, Lines
+
 # The lines of so many bytes fit the processor's cache.
 _BLOCK = 1 << 15
 _SECONDS_FOR_A_CHUNK = 1
-_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
-_TAG = re.compile(r"\[rank \d+\] ")
+_TAG = re.compile(RANK_TAG.pattern.decode())
 # A script that prints its variables prints the patterns too.
 _SETTING = re.compile(r"(?i)(fail|progress)_pattern")
 
@@ -36,7 +37,7 @@ def _examine(data: bytes, patterns: list[re.Pattern[str] | None]) -> list[str | 
     found: list[str | None] = [None] * len(patterns)
     stream = io.BytesIO(data)
     while text := (stream.read(_BLOCK) + stream.readline()).decode(errors="replace"):
-        lines = texts = (_COLOUR.sub("", text) if "\x1b" in text else text).splitlines()
+        lines = texts = (COLOUR.sub("", text) if "\x1b" in text else text).splitlines()
         if "[rank " in text:
             texts = [line[tag.end() :] if (tag := _TAG.match(line)) else line for line in lines]
         for index, pattern in enumerate(patterns):
@@ -49,15 +50,13 @@ def _time_is_up(*_: object) -> None:
     raise TimeoutError
 
 
-def _serve(patterns: list[re.Pattern[str] | None]) -> None:
+def main(*texts: str) -> None:
+    patterns = [re.compile(text) if text else None for text in texts]
     signal.signal(signal.SIGVTALRM, _time_is_up)
-    partial: dict[bytes, bytes] = {}
+    cutters: dict[bytes, Lines] = collections.defaultdict(Lines)
     for header in sys.stdin.buffer:
         source, size = header.split()
-        data = partial.pop(source, b"") + sys.stdin.buffer.read(int(size))
-        end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
-        if int(size) and len(data) - end < _LONGEST_LINE:
-            data, partial[source] = data[:end], data[end:]
+        data = cutters[source].feed(sys.stdin.buffer.read(int(size)), more=bool(int(size)))
         try:
             # On this process's own CPU time, which a busy host does not use up.
             signal.setitimer(signal.ITIMER_VIRTUAL, _SECONDS_FOR_A_CHUNK)
@@ -67,7 +66,3 @@ def _serve(patterns: list[re.Pattern[str] | None]) -> None:
         except TimeoutError:
             answer = [False, None, True]
         print(json.dumps(answer), flush=True)
-
-
-if __name__ == "__main__":
-    _serve([re.compile(pattern) if pattern else None for pattern in sys.argv[1:]])

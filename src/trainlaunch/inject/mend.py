@@ -1,13 +1,12 @@
 """Runs a program that has Windows line ends, a byte order mark or no run bit.
 
-Usage: mend.py ./PROGRAM [ARGUMENT ...]
+Usage: run.py mend ./PROGRAM [ARGUMENT ...]
 
 The program's text is never changed, because the code may be the user's own folder, mounted.
 """
 
 import os
 import signal
-import sys
 from codecs import BOM_UTF8
 
 
@@ -63,7 +62,3 @@ def main(program: str, *arguments: str) -> None:
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     os.execv(argv[0], [*argv, *arguments])
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

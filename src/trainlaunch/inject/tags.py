@@ -5,9 +5,8 @@ The rank's output goes through ``tag_filter.py``, and from there to where it wen
 
 import os
 import stat
-import sys
 
-from . import DIRECTORY, JOB_VARIABLE, RANK_VARIABLES, SHELLS, TAG_VARIABLE, procfs
+from . import JOB_VARIABLE, RANK_VARIABLES, SHELLS, TAG_FILTER, TAG_VARIABLE, procfs
 
 
 def start_if_new_rank() -> None:
@@ -24,7 +23,7 @@ def start_if_new_rank() -> None:
     readers = [fcntl.fcntl(reader, fcntl.F_DUPFD_CLOEXEC, 10) for reader, _ in pipes]
     actions = [(os.POSIX_SPAWN_DUP2, reader, 3 + n) for n, reader in enumerate(readers)]
     # Through a shell, so that it is no child for which the program might wait.
-    program = [sys.executable, "-I", "-S", os.path.join(DIRECTORY, "tag_filter.py"), str(rank)]
+    program = [*TAG_FILTER, str(rank)]
     command = ["sh", "-c", '"$@" <&3 3<&- &', "sh", *program]
     variables = {name: value for name, value in os.environ.items() if name not in RANK_VARIABLES}
     os.waitpid(os.posix_spawn("/bin/sh", command, variables, file_actions=actions), 0)

@@ -29,12 +29,12 @@ from trainlaunch.platforms.base import Platform
 from trainlaunch.platforms.registry import detect
 from trainlaunch.runners.base import Runner
 from trainlaunch.system import signals
+from trainlaunch.system.hardware import memory_limit
 from trainlaunch.system.logs import BackgroundLog
-from trainlaunch.system.memory import memory_limit
 from trainlaunch.system.spawning import raise_file_limit
 
 if TYPE_CHECKING:
-    from trainlaunch.sync import Sync
+    from trainlaunch.sync.handle import Sync
 
 log = logging.getLogger("trainlaunch")
 
@@ -122,7 +122,7 @@ def _set_up(env: Environment, platform: Platform, syncs: list[Sync]) -> None:
         with contextlib.suppress(OSError):
             os.makedirs(directory, exist_ok=True)
     if destination := env.intermediate_destination:
-        from trainlaunch.sync import start_sync
+        from trainlaunch.sync.handle import start_sync
 
         if sync := start_sync(env.output_dir, destination, env.job_name, env.region):
             syncs.append(sync)

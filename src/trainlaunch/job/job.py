@@ -24,7 +24,7 @@ from trainlaunch.model.samples import Sample
 from trainlaunch.platforms.registry import choose_runner
 from trainlaunch.runners.base import DistributedRunner, ProcessRunner, Runner
 from trainlaunch.system import signals
-from trainlaunch.system.gpus import GpuWatch
+from trainlaunch.system.hardware import GpuWatch
 
 if TYPE_CHECKING:
     from trainlaunch.host.machine import RealMachine

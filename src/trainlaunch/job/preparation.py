@@ -28,7 +28,7 @@ from trainlaunch.model.record import Record
 from trainlaunch.platforms.registry import platform_of
 from trainlaunch.runners.base import Runner
 from trainlaunch.staging import entry_points, steps
-from trainlaunch.system.gpus import GpuWatch
+from trainlaunch.system.hardware import GpuWatch
 
 if TYPE_CHECKING:
     from trainlaunch.cluster.ssh import JobSsh

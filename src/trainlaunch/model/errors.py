@@ -1,4 +1,4 @@
-"""The error that users are meant to read."""
+"""The error that users are meant to read, and the phrases that messages share."""
 
 from __future__ import annotations
 
@@ -36,3 +36,17 @@ def apt_line(packages: str) -> str:
 
 def pip_line(packages: str) -> str:
     return f"RUN pip install {packages}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def size_in_words(size: float, *, of: float | None = None) -> str:
+    """A number of bytes, such as "1.5 GB", or a part of a whole, such as "1.5 of 16 GB"."""
+    for unit, factor in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if of and of >= factor:
+            return f"{size / factor:.1f} of {round(of / factor, 1):g} {unit}"
+        if size >= factor and not of:
+            return f"{size / factor:.{1 if size < 10 * factor else 0}f} {unit}"
+    return counted(round(size), "byte")

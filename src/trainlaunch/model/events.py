@@ -9,6 +9,8 @@ from trainlaunch.model.record import Record
 
 @dataclass(frozen=True)
 class Event(Record):
+    """Something that has happened on this host."""
+
     time: float
     #: The number of restarts before it.
     attempt: int
@@ -16,12 +18,16 @@ class Event(Record):
 
 @dataclass(frozen=True)
 class ActivityBegan(Event):
+    """The host has turned to another activity."""
+
     #: "wait", "fetch", "install", "run", "stop" or "end". Each lasts until the next begins.
     activity: str
 
 
 @dataclass(frozen=True)
 class ProcessStarted(Event):
+    """The launcher has started a child."""
+
     name: str
     #: "step", "task", "rank", "engine" or "service".
     role: str
@@ -35,6 +41,8 @@ class TasksStarted(Event):
 
 @dataclass(frozen=True)
 class ProcessEnded(Event):
+    """One of the launcher's children has exited."""
+
     pid: int
     #: Negative for a signal.
     status: int
@@ -44,6 +52,8 @@ class ProcessEnded(Event):
 
 @dataclass(frozen=True)
 class FailureFound(Event):
+    """Something has gone wrong here. It need not be the cause."""
+
     failure: Failure
 
 
@@ -67,6 +77,8 @@ class CrashTolerated(Event):
 
 @dataclass(frozen=True)
 class StackGroup(Record):
+    """A stack, and the processes that share it."""
+
     #: Such as "rank 1".
     members: Tuple[str, ...]
     #: Innermost call last, with the other threads and the busy workers after the main thread.
@@ -78,12 +90,16 @@ class StackGroup(Record):
 
 @dataclass(frozen=True)
 class StacksTaken(Event):
+    """The stacks of this host's Pythons have been taken."""
+
     #: The smallest first.
     groups: Tuple[StackGroup, ...]
 
 
 @dataclass(frozen=True)
 class AttemptEnded(Event):
+    """No process of the attempt is left."""
+
     #: The verdict of all tied hosts; None after a success.
     cause: Optional[Failure]
 

@@ -7,7 +7,7 @@ import enum
 import os
 import re
 from dataclasses import dataclass, field
-from typing import FrozenSet, Mapping, Optional, Tuple, Union
+from typing import FrozenSet, Mapping, Optional, Sequence, Tuple, Union
 
 from trainlaunch.inject import SHELLS
 from trainlaunch.model.outcome import Failure, Sign
@@ -85,6 +85,13 @@ class Frame(Record):
 def is_users(path: str) -> bool:
     """False for a file of a library, or of Python itself."""
     return not re.search(r"^<(?!string|stdin)|-packages/|/lib(64)?/python\d", path)
+
+
+def innermost_own(frames: Sequence[Frame]) -> Frame:
+    """The innermost frame of the user's code, or else the innermost of all."""
+    # A comprehension has no name to find it by, and the frame around it has.
+    own = [f for f in frames if f.is_users and not f.function.endswith("comp>")]
+    return (own or frames)[-1]
 
 
 @dataclass(frozen=True)

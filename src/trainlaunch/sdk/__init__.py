@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from trainlaunch.model.errors import LaunchError
 from trainlaunch.sdk import images, variables
 from trainlaunch.sdk.estimator import EstimatorJob
-from trainlaunch.sdk.job import Job
+from trainlaunch.sdk.job import SdkJob
 from trainlaunch.sdk.model_trainer import ModelTrainerJob
 
 __all__ = ["attach"]
@@ -36,7 +36,7 @@ def attach(job: T, /, **settings: Any) -> T:
     return job
 
 
-def _describe(job: object) -> Job:
+def _describe(job: object) -> SdkJob:
     """By the names of its classes, so that no SDK need be installed to tell."""
     classes = {f"{kind.__module__}.{kind.__name__}" for kind in type(job).__mro__}
     for kind in (ModelTrainerJob, EstimatorJob):

@@ -12,14 +12,16 @@ from typing import Any, Mapping
 from trainlaunch.model.errors import LaunchError
 from trainlaunch.platforms.sagemaker.takeover import BUNDLE_CHANNEL
 from trainlaunch.sdk import bundle
-from trainlaunch.sdk.job import Job, cannot_serve
+from trainlaunch.sdk.job import SdkJob, cannot_serve
 
 #: Marks the requests that need the channel, and holds its address.
 _VARIABLE = "TRAINLAUNCH_BUNDLE"
 _OPERATIONS = ("CreateTrainingJob", "CreateHyperParameterTuningJob")
 
 
-class EstimatorJob(Job):
+class EstimatorJob(SdkJob):
+    """An estimator of SDK version 2."""
+
     sdk_class = "sagemaker.estimator.EstimatorBase"
     package, major_version = "sagemaker", "2"
     _marker: Mapping[str, str] = {}

@@ -10,7 +10,9 @@ from trainlaunch.model.errors import LaunchError
 from trainlaunch.platforms.sagemaker.toolkit import KEYS
 
 
-class Job(abc.ABC):
+class SdkJob(abc.ABC):
+    """What ``attach`` needs of an SDK's object, whichever the version."""
+
     #: The object's class, the package that has it, and the major version that we know.
     sdk_class: ClassVar[str]
     package: ClassVar[str]

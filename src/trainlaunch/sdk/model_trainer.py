@@ -7,10 +7,12 @@ from typing import Any, Mapping
 from trainlaunch.model.errors import LaunchError
 from trainlaunch.platforms.sagemaker.takeover import BUNDLE_CHANNEL
 from trainlaunch.sdk import bundle
-from trainlaunch.sdk.job import Job, cannot_serve
+from trainlaunch.sdk.job import SdkJob, cannot_serve
 
 
-class ModelTrainerJob(Job):
+class ModelTrainerJob(SdkJob):
+    """A ModelTrainer of SDK version 3."""
+
     sdk_class = "sagemaker.train.model_trainer.ModelTrainer"
     package, major_version = "sagemaker-train", "1"
 

@@ -42,6 +42,8 @@ def unpack(path: str, name: str, folder: Folder) -> None:
 
 
 class StrictMember(tarfile.TarInfo):
+    """A member of a tar file, whose damaged header is an error."""
+
     @classmethod
     def fromtarfile(cls, tar: tarfile.TarFile) -> Any:
         """tarfile would take a damaged or missing header for the archive's end."""

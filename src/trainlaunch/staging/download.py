@@ -6,22 +6,19 @@ import logging
 import textwrap
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
-from typing import Callable, TypeVar, cast
+from typing import Callable, Mapping, TypeVar, cast
 
 from botocore.exceptions import ClientError
 from retrying import Retrying
 
 from trainlaunch.model.errors import LaunchError
-from trainlaunch.staging.folder import Folder
-from trainlaunch.staging.limits import Budget
+from trainlaunch.staging.folder import Budget, Folder
 from trainlaunch.system import s3
 
 log = logging.getLogger("trainlaunch")
 
 T = TypeVar("T")
 
-_FILES_AT_A_TIME = 8
 _RETRY_SECONDS = 60
 _PROGRESS_SECONDS = 5
 _REMEDIES = {
@@ -31,60 +28,55 @@ _REMEDIES = {
 
 
 class Download:
+    """The download of one address, which rides out outages and reports its progress."""
+
     def __init__(self, uri: str, region: str | None) -> None:
         self._uri = uri
         self._bucket, self._key = s3.split_uri(uri)
-        self._client = _with_retries(lambda: s3.client(region))
+        self._reader = _with_retries(lambda: s3.Reader(region))
         self._received = self._size = 0
         self._reported_at = time.monotonic()
         self._lock = threading.Lock()
 
-    def save_object(self, path: str) -> bool:
-        """Returns False if no object has this very key."""
-        if not self._key or self._key.endswith("/") or not _with_retries(self._find_object):
-            return False
-        self._save(self._key, path)
-        return True
+    def find_object(self) -> s3.Object | None:
+        """The object that has this very key, if there is one."""
+        found = _with_retries(lambda: self._reader.find(self._uri))
+        if found:
+            self._size = found.size
+            Budget().spend(found.size)
+        return found
 
     def save_prefix(self, folder: Folder) -> None:
-        prefix = self._key.rstrip("/") + "/" if self._key else ""
+        prefix = f"s3://{self._bucket}/{self._key}".rstrip("/") + "/"
         sizes = _with_retries(lambda: self._list(prefix))
         if not sizes:
             raise LaunchError("there is no such key, and nothing under it. Check the address")
         self._size = sum(sizes.values())
         paths = {}
-        for key in sizes:
-            name = key[len(prefix) :]
+        for uri in sizes:
+            name = uri[len(prefix) :]
             if not name or name.endswith("/"):
                 folder.add_directory(name)
             elif path := folder.add_file(name):
-                paths[key] = path
-        with ThreadPoolExecutor(_FILES_AT_A_TIME, thread_name_prefix="download") as pool:
-            list(pool.map(self._save, paths.keys(), paths.values()))
+                paths[uri] = path
+        self.save(paths)
 
-    def _find_object(self) -> bool:
-        # Not head_object, whose refusals give no reason.
-        try:
-            answer = self._client.get_object(Bucket=self._bucket, Key=self._key)
-        except self._client.exceptions.NoSuchKey:
-            return False
-        answer["Body"].close()
-        self._size = answer["ContentLength"]
-        Budget().spend(self._size)
-        return True
+    def save(self, targets: Mapping[str, object]) -> None:
+        """Takes a path or a file for each address."""
+        left = dict(targets)
+
+        def save_the_rest() -> None:
+            for uri in self._reader.download(list(left.items()), self._show_progress):
+                del left[uri]
+
+        _with_retries(save_the_rest)
 
     def _list(self, prefix: str) -> dict[str, int]:
         sizes, budget = {}, Budget()
-        paginator = self._client.get_paginator("list_objects_v2")
-        for page in paginator.paginate(Bucket=self._bucket, Prefix=prefix):
-            for entry in page.get("Contents", ()):
-                budget.spend(entry["Size"])
-                sizes[entry["Key"]] = entry["Size"]
+        for stored in self._reader.list(prefix):
+            budget.spend(stored.size)
+            sizes[stored.uri] = stored.size
         return sizes
-
-    def _save(self, key: str, path: str) -> None:
-        options = {"Callback": self._show_progress, "Config": s3.transfer_config()}
-        _with_retries(lambda: self._client.download_file(self._bucket, key, path, **options))
 
     def _show_progress(self, count: int) -> None:
         with self._lock:

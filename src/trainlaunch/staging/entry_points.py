@@ -1,4 +1,4 @@
-"""Decides what kind of program an entry point is, and how it starts. It changes no file."""
+"""Finds the entry point in the code, tells its kind, and gives the command that starts it."""
 
 from __future__ import annotations
 
@@ -10,10 +10,11 @@ import unicodedata
 from codecs import BOM_UTF8
 from importlib.machinery import PathFinder
 from itertools import islice
+from pathlib import Path
+from typing import Any
 
 from trainlaunch import inject
 from trainlaunch.model.errors import LaunchError
-from trainlaunch.staging.packages import is_package
 
 _FILES_LISTED = 12
 
@@ -156,3 +157,33 @@ def _missing(name: str, directory: str) -> LaunchError:
     if nearest := same_name or difflib.get_close_matches(name, found):
         remedy = f"Did you mean {nearest[0]}? {remedy}"
     return LaunchError(f"The entry point {name} is not in {directory}. {remedy}")
+
+
+def is_package(directory: str) -> bool:
+    if Path(directory, "setup.py").is_file():
+        return True
+    if not Path(directory, "pyproject.toml").is_file():
+        return False
+    tables = read_pyproject(directory)
+    if tables is None:
+        # pip can tell, or say what is wrong with the file.
+        return True
+    tools = tables.get("tool", {})
+    poetry, uv, flit = (tools.get(name, {}) for name in ("poetry", "uv", "flit"))
+    if poetry.get("package-mode") is False or uv.get("package") is False:
+        return False
+    if "project" in tables or "name" in poetry or "metadata" in flit:
+        return True
+    return "build-system" in tables and Path(directory, "setup.cfg").is_file()
+
+
+def read_pyproject(directory: str) -> dict[str, Any] | None:
+    """None if it is not TOML, or if we run from a bundle on an old Python that lacks tomli."""
+    try:
+        if sys.version_info >= (3, 11):
+            import tomllib
+        else:
+            import tomli as tomllib
+        return tomllib.loads(Path(directory, "pyproject.toml").read_text("utf-8-sig"))
+    except (ImportError, OSError, ValueError):
+        return None

@@ -14,8 +14,7 @@ import sys
 from trainlaunch.inject.control import explain_step
 from trainlaunch.model.errors import LaunchError
 from trainlaunch.staging import archive, without_file_scheme
-from trainlaunch.staging.folder import Folder, skip
-from trainlaunch.staging.limits import Budget
+from trainlaunch.staging.folder import Budget, Folder, skip
 from trainlaunch.system.logs import log_to_stderr
 
 
@@ -43,7 +42,8 @@ def _from_s3(uri: str, folder: Folder, region: str | None) -> None:
     from trainlaunch.staging.download import Download
 
     download, path = Download(uri, region), os.path.join(folder.scratch, "download")
-    if download.save_object(path):
+    if found := download.find_object():
+        download.save({found.uri: path})
         archive.unpack(path, os.path.basename(uri), folder)
     else:
         download.save_prefix(folder)

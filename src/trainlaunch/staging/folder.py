@@ -1,4 +1,4 @@
-"""Builds the code directory out of sight, and only inside it, whatever the members' names say."""
+"""Builds the code directory out of sight, within limits, and only inside it whatever names say."""
 
 from __future__ import annotations
 
@@ -9,10 +9,13 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from trainlaunch.model.errors import LaunchError
 from trainlaunch.staging import SCRATCH_PREFIX
-from trainlaunch.staging.limits import Budget
 
 log = logging.getLogger("trainlaunch")
+
+MOST_BYTES = 50 * 10**9
+MOST_FILES = 250_000
 
 
 class Folder:
@@ -127,3 +130,20 @@ def _move(source: str, destination: str, *, replace: bool) -> None:
 
 def _is_folder(path: str) -> bool:
     return os.path.isdir(path) and not os.path.islink(path)
+
+
+class Budget:
+    """Refuses too many bytes or files, so that a wrong address cannot fill the disk."""
+
+    def __init__(self) -> None:
+        self.bytes = self.files = 0
+
+    def spend(self, size: int, files: int = 1) -> None:
+        """Call it before writing."""
+        self.bytes += size
+        self.files += files
+        if self.bytes > MOST_BYTES or self.files > MOST_FILES:
+            limit = (
+                f"{MOST_FILES:,} files" if self.files > MOST_FILES else f"{MOST_BYTES / 1e9:g} GB"
+            )
+            raise LaunchError(f"it holds more than {limit}. Bring data through a channel")

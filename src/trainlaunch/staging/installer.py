@@ -19,7 +19,7 @@ from trainlaunch.inject.control import explain_step
 from trainlaunch.model.errors import LaunchError, setting_key
 from trainlaunch.model.outcome import exit_code
 from trainlaunch.staging import codeartifact
-from trainlaunch.staging.packages import read_pyproject
+from trainlaunch.staging.entry_points import read_pyproject
 from trainlaunch.staging.uv import uv_install
 from trainlaunch.system.logs import log_to_stderr
 from trainlaunch.system.programs import is_installed

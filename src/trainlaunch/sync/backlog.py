@@ -20,6 +20,8 @@ _MOST_HELD, _LARGEST_HELD = 200, 1 << 20
 
 
 class Backlog:
+    """A queue of names, which the scanners fill and the workers empty."""
+
     def __init__(self) -> None:
         self._turns: queue.Queue[tuple[str, float]] = queue.Queue()
         self._waiting: set[str] = set()

@@ -1,12 +1,14 @@
-"""The files of the synced folder, named relative to it, and the record of those uploaded."""
+"""What the launcher and the uploader share: the folder's files, their receipts, and the notices."""
 
 from __future__ import annotations
 
+import enum
 import os
 import stat
 import threading
+import zlib
 from dataclasses import dataclass
-from typing import Callable, Iterator
+from typing import BinaryIO, Callable, Iterator
 
 from trainlaunch.model.record import Record
 
@@ -14,6 +16,8 @@ from trainlaunch.model.record import Record
 Version = str
 
 _LEDGER_SLACK = 1000
+
+_CHUNK = 8 << 20
 
 
 def version_of(status: os.stat_result) -> Version:
@@ -53,6 +57,8 @@ def _leads_out(link: str, directory: str) -> bool:
 
 @dataclass(frozen=True)
 class Receipt(Record):
+    """Stands for the content of a file that has been uploaded."""
+
     version: Version
     checksum: int
 
@@ -81,3 +87,72 @@ class Ledger:
     def holds(self, name: str, version: Version) -> bool:
         receipt = self.receipts.get(name)
         return receipt is not None and receipt.version == version
+
+
+class Rewritten(Exception):
+    """The bytes that were read are not all of one version."""
+
+
+class Source:
+    """A stream of the file, up to the size that it has now."""
+
+    def __init__(self, file: BinaryIO, on_progress: Callable[[], None]) -> None:
+        self._descriptor, self._on_progress = file.fileno(), on_progress
+        status = os.fstat(self._descriptor)
+        self.size, self._version = status.st_size, version_of(status)
+        self._position = self._checksum = 0
+
+    def read(self, size: int) -> bytes:
+        size = min(size, self.size - self._position)
+        data = os.pread(self._descriptor, size, self._position)
+        if len(data) < size:
+            raise Rewritten
+        self._position += size
+        self._checksum = zlib.crc32(data, self._checksum)
+        return data
+
+    def receipt(self) -> Receipt:
+        """Stands for what has been read."""
+        return Receipt(self._version, self._checksum)
+
+    def matches(self, receipt: Receipt | None) -> bool:
+        """Reads the file afresh, to see whether the receipt stands for its content."""
+        if not receipt or receipt.version != self._version:
+            return False
+        checksum = 0
+        for offset in range(0, self.size, _CHUNK):
+            data = os.pread(self._descriptor, min(_CHUNK, self.size - offset), offset)
+            checksum = zlib.crc32(data, checksum)
+            self._on_progress()
+        return checksum == receipt.checksum
+
+    def check_whole(self) -> None:
+        """Call after reading all of it. A file that only grew or moved meanwhile is fine."""
+        changed = version_of(os.fstat(self._descriptor)) != self._version
+        if changed and not self.matches(self.receipt()):
+            raise Rewritten
+
+
+@dataclass(frozen=True)
+class Target(Record):
+    """Which folder goes where."""
+
+    directory: str
+    prefix: str
+    region: str | None
+    endpoint: str | None
+
+
+class Notice(enum.Enum):
+    """The kinds of message from the uploader, and the details that follow each."""
+
+    UPLOADED = "name, receipt"
+    FAILED = "name, reason"
+    VANISHED = "name"
+    PROGRESS = "nothing: a step that completes no upload, such as one part of a large file"
+    NOTICE = "text for the log"
+    ENDED = "the reason for a crash, or nothing after the last sweep"
+
+
+#: Takes a Notice and its details.
+Send = Callable[..., None]

@@ -1,4 +1,4 @@
-"""The helper process. Its stdin is a connection to the launcher, for orders and reports.
+"""The helper process. It reads its orders from stdin, and writes its reports to stdout.
 
 Usage: uploader LAUNCHER_PID SWEEP_DESCRIPTOR
 """
@@ -7,29 +7,31 @@ from __future__ import annotations
 
 import contextlib
 import os
+import pickle
 import sys
 import threading
 import time
-from multiprocessing.connection import Connection
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from trainlaunch.sync.backlog import Backlog
-from trainlaunch.sync.files import Ledger
-from trainlaunch.sync.reports import Report
-from trainlaunch.sync.watchers import CannotWatch, Listener, Poller
+from trainlaunch.sync.files import Ledger, Notice
+from trainlaunch.sync.scanners import CannotWatch, Listener, Poller
 
 
 def main(launcher: int, sweep: int) -> None:
-    connection: Connection[object, Any] = Connection(sys.stdin.fileno())
+    # What a library prints must not get among the reports.
+    reports = open(os.dup(1), "wb")  # noqa: SIM115
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     lock = threading.Lock()
 
     def send(*report: object) -> None:
         with lock, contextlib.suppress(OSError):
-            connection.send(report)
+            pickle.dump(report, reports)
+            reports.flush()
 
     def crash(error: BaseException | None) -> NoReturn:
         """The launcher starts another process, which is safer than going on a thread short."""
-        send(Report.ENDED, f"{type(error).__name__}: {error}")
+        send(Notice.ENDED, f"{type(error).__name__}: {error}")
         os._exit(1)
 
     def start_workers() -> None:
@@ -40,23 +42,23 @@ def main(launcher: int, sweep: int) -> None:
     sys.excepthook = lambda kind, error, traceback: crash(error)
     threading.excepthook = lambda raised: crash(raised.exc_value)
     threading.Thread(target=_die_with, args=(launcher,), name="parent", daemon=True).start()
-    target, receipts = connection.recv()
+    target, receipts = pickle.load(sys.stdin.buffer)
     backlog, ledger = Backlog(), Ledger(target.directory, receipts)
     # The script does not wait for boto3 to load, so the watching must not either.
     threading.Thread(target=start_workers, name="workers", daemon=True).start()
     try:
         Listener(target.directory, backlog, ledger, sweep).run()
     except CannotWatch as reason:
-        send(Report.NOTICE, f"Polling for intermediate output, because {reason}")
+        send(Notice.NOTICE, f"Polling for intermediate output, because {reason}")
         Poller(target.directory, backlog, ledger, sweep).run()
     backlog.wait_until_empty()
-    send(Report.ENDED)
+    send(Notice.ENDED)
     # boto3 may still be loading.
     os._exit(0)
 
 
 def _die_with(launcher: int) -> NoReturn:
-    """The connection would not tell: the launcher's forks hold it open."""
+    """Exits when the launcher has gone. The pipes would not tell: its forks hold them open."""
     while os.getppid() == launcher:
         time.sleep(0.1)
     os._exit(1)

@@ -6,7 +6,7 @@ import math
 import re
 from dataclasses import dataclass
 
-from trainlaunch.system.lines import LONGEST_LINE, RANK_TAG
+from trainlaunch.inject.lines import LONGEST_LINE, RANK_TAG
 
 # A bar that is drawn below another moves the cursor back up.
 _UP = b"\x1b[A"
@@ -15,6 +15,8 @@ _TQDM = re.compile(rb"\[\d[\d:]*[<,][^\]]{0,500}\]+ *")
 
 @dataclass
 class _Bar:
+    """One bar's latest state, the state last shown, and when the next may be."""
+
     latest: bytes = b""
     shown: bytes = b""
     due: float = -math.inf

@@ -15,6 +15,8 @@ _BACKLOG = 1000
 
 
 class _Handler(logging.Handler):
+    """Writes each record as a masked line behind a prefix."""
+
     def __init__(self, prefix: str, write: Callable[[bytes], None]) -> None:
         super().__init__()
         self.mask: Callable[[str], str] = str

@@ -1,4 +1,4 @@
-"""Passes a child's output on at once, and remembers how it ended."""
+"""Passes a child's output on at once, as bytes or in tagged lines, and remembers how it ended."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ import threading
 import time
 from typing import Callable, Protocol, Sequence
 
+from trainlaunch.inject.lines import Lines
 from trainlaunch.system.signals import stopped_at
 
 # These begin a traceback, and the dump of a Python that has crashed. Both are followed by "(".
@@ -110,6 +111,8 @@ def finish_relays(relays: Sequence[Relay], *, patient: bool) -> int:
 
 
 class Outlet(Protocol):
+    """Where a relay writes."""
+
     @property
     def deadline(self) -> float:
         """When it has something to write without new data, on the monotonic clock."""
@@ -251,3 +254,58 @@ class Relay:
                 self.traceback_at = self.last_read if phrase == _TRACEBACK else self.traceback_at
             elif kept:
                 self._kept[phrase] += recent[new : new + _MEMORY - len(kept)]
+
+
+class Cutter(Protocol):
+    """Turns a stream into whole lines, as ``Lines`` and ``Bars`` do."""
+
+    @property
+    def deadline(self) -> float: ...
+
+    def feed(self, data: bytes, more: bool, now: float) -> bytes: ...
+
+
+class Bytes:
+    """A relay's outlet that passes everything on as it comes."""
+
+    deadline = math.inf
+
+    def __init__(self, write: Callable[[bytes], None]) -> None:
+        self._write = write
+
+    def write(self, data: bytes, more: bool) -> None:
+        if data:
+            self._write(data)
+
+
+class WholeLines:
+    """A relay's outlet that passes on only whole lines."""
+
+    def __init__(self, cutter: Cutter, write: Callable[[bytes], None]) -> None:
+        self._cutter, self._write = cutter, write
+
+    @property
+    def deadline(self) -> float:
+        return self._cutter.deadline
+
+    def write(self, data: bytes, more: bool) -> None:
+        if lines := self._cutter.feed(data, more, time.monotonic()):
+            self._write(lines)
+
+
+def tagged(lines: bytes, tag: bytes) -> bytes:
+    if not (tag and lines):
+        return lines
+    if b"\r" not in lines:
+        return tag + lines[:-1].replace(b"\n", b"\n" + tag) + b"\n"
+    # Each redraw of a progress bar gets a line, or another rank's text would overwrite it.
+    kept = (line for line in lines.splitlines(keepends=True) if line != b"\r")
+    return b"".join(tag + line.rstrip(b"\r\n") + b"\n" for line in kept)
+
+
+def outlet_to(write: Callable[[bytes], None], tag: str | None) -> Bytes | WholeLines:
+    """Byte for byte without a tag, and else in whole lines behind it."""
+    if tag is None:
+        return Bytes(write)
+    prefix = tag.encode()
+    return WholeLines(Lines(), lambda lines: write(tagged(lines, prefix)))

@@ -8,7 +8,7 @@ from typing import Mapping
 
 from trainlaunch.inject import JOB_VARIABLE
 from trainlaunch.model.environment import Devices
-from trainlaunch.system.gpus import count_gpus
+from trainlaunch.system.hardware import count_gpus
 from trainlaunch.system.programs import probe
 
 RDMA_INSTANCES = (

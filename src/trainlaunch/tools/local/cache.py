@@ -10,14 +10,13 @@ import json
 import logging
 import os
 import sys
-from collections import deque
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import astuple, dataclass
-from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import astuple
+from typing import Any, Callable, Iterable, Iterator, Sequence
 
-from trainlaunch.model.errors import LaunchError
-from trainlaunch.model.record import Record
-from trainlaunch.tools.local.files import check_room, counted, in_words
+from trainlaunch.model.errors import LaunchError, counted, size_in_words
+from trainlaunch.system.s3 import Object, Reader, explained
+from trainlaunch.tools.local.files import check_room
 
 log = logging.getLogger("trainlaunch")
 
@@ -25,16 +24,9 @@ _AT_A_TIME = 10
 _LARGE = 10**9
 
 
-@dataclass(frozen=True)
-class Object(Record):
-    uri: str
-    size: int
-    etag: str
-    #: When it was uploaded. The copy carries this time, so a script's change to it shows.
-    modified: int
-
-
 class Cache:
+    """The copies. Each carries its upload's time, so that a script's change to it shows."""
+
     def __init__(self, directory: str | None, region: str | None) -> None:
         home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         self.directory = os.path.abspath(directory or os.path.join(home, "trainlaunch", "s3"))
@@ -44,12 +36,7 @@ class Cache:
         """The objects whose addresses begin so, in S3's order."""
 
         def ask() -> Iterator[Object]:
-            bucket, prefix = self._s3.split_uri(uri)
-            pages = self._client.get_paginator("list_objects_v2")
-            for page in pages.paginate(Bucket=bucket, Prefix=prefix):
-                for entry in page.get("Contents", ()):
-                    if not entry["Key"].endswith("/"):
-                        yield _object(f"s3://{bucket}/{entry['Key']}", entry["Size"], entry)
+            yield from (one for one in self._reader.list(uri) if not one.uri.endswith("/"))
 
         return self._remembered(uri, ["list", uri, limit], itertools.islice(ask(), limit))
 
@@ -57,18 +44,13 @@ class Cache:
         """The objects at exactly these addresses."""
 
         def head(uri: str) -> Object:
-            bucket, key = self._s3.split_uri(uri)
-            try:
-                answer = self._client.head_object(Bucket=bucket, Key=key)
-            except self._client.exceptions.ClientError as error:
-                if self._s3.error_code(error) == "404":
-                    raise LaunchError(f"{uri} does not exist. Check the address.") from None
-                raise
-            return _object(uri, answer["ContentLength"], answer)
+            if stored := self._reader.find(uri):
+                return stored.replace(uri=uri)
+            raise LaunchError(f"{uri} does not exist. Check the address.")
 
         def ask() -> Iterator[Object]:
             # In this thread, because making a client is not safe in several.
-            assert self._client
+            assert self._reader
             yield from _in_parallel(head, uris)
 
         return self._remembered(uris[0], ["find", *uris], ask()) if uris else []
@@ -90,7 +72,7 @@ class Cache:
         cached = len(wanted) - len(missing)
         log.info(
             "Downloading %s to %s: %s, %s%s%s",
-            *(what, self.directory, counted(len(missing), "file"), in_words(size)),
+            *(what, self.directory, counted(len(missing), "file"), size_in_words(size)),
             f"; {cached:,} more in the cache" if cached else "",
             f". {remedy}" if remedy and size > _LARGE else "",
         )
@@ -98,27 +80,13 @@ class Cache:
             self._transfer(missing, advance)
 
     def _transfer(self, objects: Sequence[Object], advance: Callable[[int], None]) -> None:
-        from boto3.s3.transfer import ProgressCallbackInvoker, create_transfer_manager
-
-        started: deque[tuple[Object, Any]] = deque()
-
-        def finish_oldest() -> None:
-            stored, future = started.popleft()
-            with explained(stored.uri):
-                future.result()
+        by_uri = {stored.uri: stored for stored in objects}
+        for stored in objects:
+            os.makedirs(os.path.dirname(self.path(stored)), exist_ok=True)
+        targets = ((stored.uri, self.path(stored)) for stored in objects)
+        for uri in self._reader.download(targets, advance):
+            stored = by_uri[uri]
             os.utime(self.path(stored), (stored.modified, stored.modified))
-
-        subscribers = [ProgressCallbackInvoker(advance)]
-        # It renames each file into place, and cancels the rest after an error or Ctrl-C.
-        with create_transfer_manager(self._client, self._s3.transfer_config()) as manager:
-            for stored in objects:
-                os.makedirs(os.path.dirname(path := self.path(stored)), exist_ok=True)
-                bucket, key = stored.uri[len("s3://") :].split("/", 1)
-                started.append((stored, manager.download(bucket, key, path, None, subscribers)))
-                if len(started) > 2 * _AT_A_TIME:
-                    finish_oldest()
-            while started:
-                finish_oldest()
 
     def _has(self, stored: Object) -> bool:
         try:
@@ -148,19 +116,9 @@ class Cache:
         return objects
 
     @functools.cached_property
-    def _s3(self) -> Any:
-        """boto3 takes a while to load, and most runs need none."""
-        from trainlaunch.system import s3
-
-        return s3
-
-    @functools.cached_property
-    def _client(self) -> Any:
-        return self._s3.client(self._region)
-
-
-def _object(uri: str, size: int, answer: Mapping[str, Any]) -> Object:
-    return Object(uri, size, answer["ETag"], int(answer["LastModified"].timestamp()))
+    def _reader(self) -> Reader:
+        """Made on first use, because boto3 takes a while to load and most runs need none."""
+        return Reader(self._region)
 
 
 def _digest(value: Any) -> str:
@@ -172,21 +130,6 @@ def _in_parallel(ask: Callable[[str], Object], uris: Sequence[str]) -> Iterator[
         # In batches, so that an error or Ctrl-C has little to wait for.
         for start in range(0, len(uris), 10 * _AT_A_TIME):
             yield from pool.map(ask, uris[start : start + 10 * _AT_A_TIME])
-
-
-@contextlib.contextmanager
-def explained(what: str) -> Iterator[None]:
-    """Turns S3's errors into ours."""
-    from botocore.exceptions import BotoCoreError, ClientError
-    from s3transfer.exceptions import RetriesExceededError
-
-    try:
-        yield
-    except (BotoCoreError, ClientError, RetriesExceededError) as error:
-        raise LaunchError(
-            f"Cannot read {what}: {str(error).rstrip('.')}. Check the address and your AWS "
-            "credentials."
-        ) from error
 
 
 @contextlib.contextmanager

@@ -9,9 +9,9 @@ import re
 
 from trainlaunch.diagnosis.masking import Masker
 from trainlaunch.model.environment import Environment
+from trainlaunch.model.errors import counted
 from trainlaunch.platforms.sagemaker.toolkit import KEYS
 from trainlaunch.tools.local import gpus
-from trainlaunch.tools.local.files import counted
 from trainlaunch.tools.local.hosts import Hosts
 from trainlaunch.tools.local.layout import Inputs
 

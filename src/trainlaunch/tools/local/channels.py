@@ -11,8 +11,9 @@ from typing import Callable, Collection, Mapping, Sequence
 
 from trainlaunch.model.errors import LaunchError
 from trainlaunch.platforms.sagemaker.config_files import USUAL_BASE_DIR
-from trainlaunch.tools.local.cache import Cache, Object
-from trainlaunch.tools.local.job import Input, Job
+from trainlaunch.system.s3 import Object
+from trainlaunch.tools.local.cache import Cache
+from trainlaunch.tools.local.job import Input, LocalJob
 from trainlaunch.tools.local.listing import Item, list_items, objects_in, path_of
 from trainlaunch.tools.local.pipes import Feeder
 
@@ -24,7 +25,9 @@ _LINKS = os.path.join(".system", "channels")
 
 
 class Channels:
-    def __init__(self, job: Job, cache: Cache, with_code: Collection[str]) -> None:
+    """The job's data: fetches it, and gives each host its share as a mount or a pipe."""
+
+    def __init__(self, job: LocalJob, cache: Cache, with_code: Collection[str]) -> None:
         """The channels ``with_code`` are copied with the code, and are left alone here."""
         data = {name: channel for name, channel in job.channels.items() if name not in with_code}
         self._job, self._cache = job.replace(channels=data), cache

@@ -8,7 +8,7 @@ import os
 import shutil
 from typing import Sequence
 
-from trainlaunch.model.errors import LaunchError
+from trainlaunch.model.errors import LaunchError, size_in_words
 from trainlaunch.tools.local import files
 from trainlaunch.tools.local.cache import Cache
 from trainlaunch.tools.local.channels import place
@@ -57,7 +57,7 @@ class SeparateCheckpoints:
         what = "The hosts' copies of the checkpoints"
         files.check_room(folder, size, what, "Use --checkpoint-mode shared, or fewer --hosts.")
         if size > _LARGE:
-            log.info("%s take %s until the run ends", what, files.in_words(size))
+            log.info("%s take %s until the run ends", what, size_in_words(size))
         for folder in folders.values():
             shutil.copytree(store, folder, symlinks=True, dirs_exist_ok=True)
         self._before = {host: files.snapshot(folder) for host, folder in folders.items()}

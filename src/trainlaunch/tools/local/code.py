@@ -19,12 +19,14 @@ from trainlaunch.staging import entry_points, without_file_scheme
 from trainlaunch.staging.fetch import fetch
 from trainlaunch.tools.local.cache import Cache
 from trainlaunch.tools.local.channels import place
-from trainlaunch.tools.local.job import Input, Job
+from trainlaunch.tools.local.job import Input, LocalJob
 from trainlaunch.tools.local.listing import Item, list_items, objects_in, path_of
 
 
 @dataclass(frozen=True)
 class Code(Record):
+    """The code that the hosts run, and what they need to know of it."""
+
     #: A folder on this machine.
     source: str
     #: Empty where the job runs a command.
@@ -41,8 +43,8 @@ class Code(Record):
 
 
 def toolkit_code(
-    job: Job, options: argparse.Namespace, cache: Cache, scratch: str
-) -> tuple[Job, Code]:
+    job: LocalJob, options: argparse.Namespace, cache: Cache, scratch: str
+) -> tuple[LocalJob, Code]:
     """Returns the job with its program named and its upload forgotten."""
     program = option("program", job.hyperparameters, job.variables).text()
     upload = option("source", job.hyperparameters, job.variables).text()

@@ -14,6 +14,8 @@ from trainlaunch.platforms.sagemaker.toolkit import is_for_script
 
 @dataclass(frozen=True)
 class _Piece(Record):
+    """One word, or an option with its value."""
+
     words: Sequence[str]
     #: Empty unless the words are a ``--key value`` pair.
     name: str = ""

@@ -9,7 +9,7 @@ from typing import Sequence
 
 from trainlaunch.platforms.sagemaker.toolkit import SECONDS_UNTIL_KILL
 from trainlaunch.system import signals
-from trainlaunch.tools.local.hosts import Host
+from trainlaunch.tools.local.hosts import RunningHost
 from trainlaunch.tools.local.logs import Trigger
 
 log = logging.getLogger("trainlaunch")
@@ -18,7 +18,9 @@ log = logging.getLogger("trainlaunch")
 _ECHO_SECONDS = 0.5
 
 
-class Platform:
+class Controller:
+    """Plays SageMaker's part while the hosts run: stops them, and kills those that are late."""
+
     def __init__(
         self,
         stop_after: float | None,
@@ -49,7 +51,7 @@ class Platform:
         """Any thread may call it."""
         self.fault = self.fault or fault
 
-    def watch(self, hosts: Sequence[Host]) -> None:
+    def watch(self, hosts: Sequence[RunningHost]) -> None:
         """Returns when every host has ended."""
         while True:
             now = time.monotonic()
@@ -79,7 +81,7 @@ class Platform:
                     host.signal(signal.SIGKILL if overdue else signal.SIGTERM)
             time.sleep(0.05)
 
-    def _obey(self, running: Sequence[Host], now: float) -> None:
+    def _obey(self, running: Sequence[RunningHost], now: float) -> None:
         while self._requests:
             if self._requests.pop(0) == signals.INSPECT:
                 for host in running:
@@ -92,7 +94,7 @@ class Platform:
                 for host in running:
                     self._kill(host.name, "a second Ctrl-C")
 
-    def _rehearse(self, running: Sequence[Host], now: float) -> None:
+    def _rehearse(self, running: Sequence[RunningHost], now: float) -> None:
         for host in running:
             if now - host.began >= self._kills.get(host.name, float("inf")):
                 self._kill(host.name, "--kill-host")

@@ -8,6 +8,7 @@ import os
 import shutil
 from typing import Collection, Iterator, Sequence
 
+from trainlaunch.model.errors import size_in_words
 from trainlaunch.tools.local import files
 from trainlaunch.tools.local.code import Code
 from trainlaunch.tools.local.workspace import MARK
@@ -20,6 +21,8 @@ _NAMES_SHOWN = 3
 
 
 class Copies:
+    """Each host's own copy of the code."""
+
     def __init__(self, code: Code, skipped: Collection[str]) -> None:
         """``skipped`` holds paths on this machine, such as those of the channels."""
         self._code, self._skipped = code, set(skipped) - {code.source}
@@ -31,14 +34,14 @@ class Copies:
         """Raises LaunchError if they would not fit."""
         largest = sorted(self._sizes, key=self._sizes.__getitem__, reverse=True)[:_NAMES_SHOWN]
         listed = ", ".join(
-            f"{name} ({files.in_words(self._sizes[name])})"
+            f"{name} ({size_in_words(self._sizes[name])})"
             for name in [name for name in largest if name in self._large] or largest
         )
         remedy = f"The largest: {listed}. Leave one out with --exclude NAME, or make it a --channel"
         size, what = hosts * sum(self._sizes.values()), "Copying the code to every host"
         files.check_room(output, size, what, f"{remedy}.")
         if self._large:
-            log.info("%s takes %s until the run ends. %s", what, files.in_words(size), remedy)
+            log.info("%s takes %s until the run ends. %s", what, size_in_words(size), remedy)
 
     def make(self, host_dir: str) -> None:
         target = os.path.join(host_dir, self._code.folder)

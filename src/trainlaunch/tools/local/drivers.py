@@ -24,14 +24,14 @@ from trainlaunch.tools.local.code import (
     toolkit_code,
     unpack,
 )
-from trainlaunch.tools.local.job import Job
+from trainlaunch.tools.local.job import LocalJob
 
 _DATA = os.path.join("input", "data")
 
 
 def driver_code(
-    job: Job, options: argparse.Namespace, cache: Cache, scratch: str
-) -> tuple[Job, Code]:
+    job: LocalJob, options: argparse.Namespace, cache: Cache, scratch: str
+) -> tuple[LocalJob, Code]:
     """Like ``toolkit_code``. The hosts get the channel's two JSON files, changed by the options."""
     files = _read(job, options, cache, scratch)
     source_code, distributed = dict(files.source_code), dict(files.distributed)
@@ -63,7 +63,7 @@ def driver_code(
     return job, code.replace(channels=channels, documents=documents, excluded=tuple(excluded))
 
 
-def _read(job: Job, options: argparse.Namespace, cache: Cache, scratch: str) -> DriverFiles:
+def _read(job: LocalJob, options: argparse.Namespace, cache: Cache, scratch: str) -> DriverFiles:
     if options.script and options.distribution:
         return DriverFiles({"requirements": "auto"}, {}, None)
     base_dir = tempfile.mkdtemp(dir=scratch)
@@ -82,7 +82,11 @@ def _read(job: Job, options: argparse.Namespace, cache: Cache, scratch: str) -> 
 
 
 def _code(
-    job: Job, source_code: dict[str, Any], options: argparse.Namespace, cache: Cache, scratch: str
+    job: LocalJob,
+    source_code: dict[str, Any],
+    options: argparse.Namespace,
+    cache: Cache,
+    scratch: str,
 ) -> Code:
     if options.script:
         code = edited_code(
@@ -98,7 +102,7 @@ def _code(
     return code.replace(folder=os.path.join(_DATA, CODE_CHANNEL), channels=(CODE_CHANNEL,))
 
 
-def _upload(job: Job, source_code: dict[str, Any], cache: Cache, scratch: str) -> str:
+def _upload(job: LocalJob, source_code: dict[str, Any], cache: Cache, scratch: str) -> str:
     if CODE_CHANNEL not in job.channels:
         # A command needs no code.
         return tempfile.mkdtemp(dir=scratch)
@@ -111,7 +115,7 @@ def _upload(job: Job, source_code: dict[str, Any], cache: Cache, scratch: str) -
     return unpack(archive, cache, scratch) if is_packed else folder
 
 
-def _with_process_count_as_variable(job: Job) -> Job:
+def _with_process_count_as_variable(job: LocalJob) -> LocalJob:
     """Here, the script would get the hyperparameter as an argument."""
     key, hyperparameters = KEYS["processes_per_host"], dict(job.hyperparameters)
     variables = {**job.variables, key: hyperparameters.pop(key)}

@@ -7,28 +7,18 @@ import os
 import shutil
 from typing import Dict, Tuple
 
-from trainlaunch.model.errors import LaunchError
+from trainlaunch.model.errors import LaunchError, size_in_words
 
 #: Each file's size and time of change, by its path from the folder.
 Snapshot = Dict[str, Tuple[int, int]]
-
-
-def in_words(size: float) -> str:
-    for unit, factor in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if size >= factor:
-            return f"{size / factor:.{1 if size < 10 * factor else 0}f} {unit}"
-    return counted(round(size), "byte")
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def check_room(folder: str, size: int, what: str, remedy: str) -> None:
     free = shutil.disk_usage(folder).free
     if size > free:
         raise LaunchError(
-            f"{what} would take {in_words(size)}, and {folder} has {in_words(free)} free. {remedy}"
+            f"{what} would take {size_in_words(size)}, "
+            f"and {folder} has {size_in_words(free)} free. {remedy}"
         )
 
 

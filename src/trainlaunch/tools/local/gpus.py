@@ -9,12 +9,12 @@ import shlex
 from dataclasses import dataclass
 from typing import Mapping, Sequence
 
+from trainlaunch.model.errors import counted
 from trainlaunch.model.record import Record
 from trainlaunch.model.settings import Settings
 from trainlaunch.system.programs import find_program, probe
-from trainlaunch.tools.local.files import counted
 from trainlaunch.tools.local.hosts import INSTANCE_TYPE
-from trainlaunch.tools.local.job import Job
+from trainlaunch.tools.local.job import LocalJob
 
 log = logging.getLogger("trainlaunch")
 
@@ -22,7 +22,9 @@ VARIABLE = "CUDA_VISIBLE_DEVICES"
 
 
 @dataclass(frozen=True)
-class Gpu(Record):
+class LocalGpu(Record):
+    """A GPU of this machine that a host can be given."""
+
     #: How CUDA_VISIBLE_DEVICES names it.
     id: str
     #: What nvidia-smi says about it.
@@ -33,25 +35,25 @@ def has_gpus(instance_type: str) -> bool:
     return bool(re.match(r"ml\.[gp]\d", instance_type))
 
 
-def find_gpus(variables: Mapping[str, str]) -> list[Gpu] | None:
+def find_gpus(variables: Mapping[str, str]) -> list[LocalGpu] | None:
     """Those that the variables let a process use. None if the machine has none at all."""
     listing = probe(["nvidia-smi", "--list-gpus"], variables, Settings.probe_timeout) or ""
     whole = dict(re.findall(r"(?m)^GPU (\d+):? *(.*)", listing))
     if not whole:
         return None
     if VARIABLE not in variables:
-        return [Gpu(*pair) for pair in whole.items()]
+        return [LocalGpu(*pair) for pair in whole.items()]
     found = []
     for name in map(str.strip, variables[VARIABLE].split(",")):
         by_uuid = name and re.search(rf"(?m)^(?:GPU \d+:)? *(.*UUID: {re.escape(name)}.*)", listing)
         if name not in whole and not by_uuid:
             # CUDA stops at the first that it does not know.
             break
-        found.append(Gpu(name, by_uuid[1] if by_uuid else whole[name]))
+        found.append(LocalGpu(name, by_uuid[1] if by_uuid else whole[name]))
     return found
 
 
-def divide(gpus: Sequence[Gpu], job: Job) -> dict[str, Sequence[Gpu]]:
+def divide(gpus: Sequence[LocalGpu], job: LocalJob) -> dict[str, Sequence[LocalGpu]]:
     """In equal shares, because ranks are counted so. A host of a CPU instance type gets none."""
     takers = [
         host
@@ -59,7 +61,7 @@ def divide(gpus: Sequence[Gpu], job: Job) -> dict[str, Sequence[Gpu]]:
         if group.instance_type == INSTANCE_TYPE or has_gpus(group.instance_type)
         for host in group.hosts
     ]
-    shares: dict[str, Sequence[Gpu]] = dict.fromkeys(job.hosts, ())
+    shares: dict[str, Sequence[LocalGpu]] = dict.fromkeys(job.hosts, ())
     if not gpus or not takers:
         return shares
     each = max(1, len(gpus) // len(takers))
@@ -77,7 +79,7 @@ def divide(gpus: Sequence[Gpu], job: Job) -> dict[str, Sequence[Gpu]]:
     return shares
 
 
-def confine(gpus: Sequence[Gpu], folder: str, variables: Mapping[str, str]) -> dict[str, str]:
+def confine(gpus: Sequence[LocalGpu], folder: str, variables: Mapping[str, str]) -> dict[str, str]:
     """Returns the host's variable, and puts an nvidia-smi that agrees with it into ``folder``.
 
     The real one ignores the variable, and both the launcher and scripts count its lines.

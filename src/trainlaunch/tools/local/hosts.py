@@ -14,20 +14,14 @@ import psutil
 
 from trainlaunch.platforms.sagemaker import config_files
 from trainlaunch.platforms.sagemaker.config_files import USUAL_BASE_DIR
-from trainlaunch.platforms.sagemaker.toolkit import DEFAULT_GROUP
 
 INSTANCE_TYPE = "local"
-_PLAIN_CHANNEL = {
-    "TrainingInputMode": "File",
-    "S3DistributionType": "FullyReplicated",
-    "RecordWrapperType": "None",
-}
 
 T = TypeVar("T", bound="Hosts")
 Stream = Union[IO[bytes], int]
 
 
-class Host:
+class RunningHost:
     """A running host. ``process`` ends with the exit status of its first process."""
 
     def __init__(
@@ -94,7 +88,7 @@ class Hosts:
         errors: Stream = subprocess.STDOUT,
         read_only: Mapping[str, str] | None = None,
         shared: Mapping[str, str] | None = None,
-    ) -> Host:
+    ) -> RunningHost:
         """``read_only`` and ``shared`` map paths in ``/opt/ml`` to paths here."""
         raise NotImplementedError
 
@@ -113,38 +107,28 @@ class Hosts:
         self,
         host: str,
         hyperparameters: Mapping[str, str],
-        channels: Sequence[str] | Mapping[str, Mapping[str, str]] = (),
-        resources: Mapping[str, Any] | None = None,
+        channels: Mapping[str, Mapping[str, str]],
+        resources: Mapping[str, Any],
     ) -> None:
         """Lay the host's ``/opt/ml`` out as SageMaker does.
 
-        ``channels`` holds names, or each name's entry in inputdataconfig.json.
+        ``channels`` is inputdataconfig.json, and ``resources`` describes the instance groups.
         """
-        if not isinstance(channels, Mapping):
-            channels = dict.fromkeys(channels, _PLAIN_CHANNEL)
         for folder in ("input/config", "model", "output/data", "checkpoints"):
             os.makedirs(self.path(host, folder), exist_ok=True)
         for channel, config in channels.items():
             # A pipe's FIFOs lie where the channel's folder would.
             folder = "" if config["TrainingInputMode"] == "Pipe" else channel
             os.makedirs(self.path(host, "input", "data", folder), exist_ok=True)
-        group = {
-            "instance_group_name": DEFAULT_GROUP,
-            "instance_type": INSTANCE_TYPE,
-            "hosts": self.names,
-        }
         identity = {
             "current_host": host,
-            "current_instance_type": INSTANCE_TYPE,
-            "current_group_name": DEFAULT_GROUP,
             "hosts": sorted(self.names),
-            "instance_groups": [group],
             "network_interface_name": self.interface,
         }
         for name, content in (
             (config_files.HYPERPARAMETERS, dict(hyperparameters)),
             (config_files.INPUT_DATA, channels),
-            (config_files.RESOURCES, {**identity, **(resources or {})}),
+            (config_files.RESOURCES, {**identity, **resources}),
         ):
             with open(self.path(host, "input", "config", name), "w") as file:
                 json.dump(content, file)

@@ -18,7 +18,9 @@ USUAL_CHECKPOINT_PATH = f"{USUAL_BASE_DIR}/checkpoints"
 
 
 @dataclass(frozen=True)
-class Group(Record):
+class GroupSize(Record):
+    """An instance group, by its size."""
+
     name: str = DEFAULT_GROUP
     count: int = 1
     instance_type: str = INSTANCE_TYPE
@@ -59,13 +61,15 @@ class Input(Record):
 
 
 @dataclass(frozen=True)
-class Job(Record):
+class LocalJob(Record):
+    """The job that ``train local`` runs, from its options or from a replayed description."""
+
     name: str = "local"
     region: str | None = None
     image: str = ""
     hyperparameters: Mapping[str, str] = field(default_factory=dict, repr=False)
     variables: Mapping[str, str] = field(default_factory=dict, repr=False)
-    groups: tuple[Group, ...] = (Group(),)
+    groups: tuple[GroupSize, ...] = (GroupSize(),)
     channels: Mapping[str, Input] = field(default_factory=dict)
     metrics: tuple[Metric, ...] = ()
     checkpoint_path: str = USUAL_CHECKPOINT_PATH
@@ -111,7 +115,7 @@ class Job(Record):
             ],
         }
 
-    def noting(self, *not_reproduced: str) -> Job:
+    def noting(self, *not_reproduced: str) -> LocalJob:
         return self.replace(not_reproduced=(*self.not_reproduced, *not_reproduced))
 
 
@@ -119,7 +123,7 @@ def is_channel_name(name: str) -> bool:
     return bool(re.fullmatch(r"[A-Za-z0-9._-]{1,64}", name) and name.strip("."))
 
 
-def scaled(groups: Sequence[Group], hosts: int) -> tuple[Group, ...]:
+def scaled(groups: Sequence[GroupSize], hosts: int) -> tuple[GroupSize, ...]:
     """The same groups in about the same proportions. Each keeps at least one host."""
     if hosts < len(groups):
         raise LaunchError(

@@ -9,7 +9,6 @@ import contextlib
 import os
 import shutil
 import signal
-import subprocess
 import sys
 import tempfile
 
@@ -17,24 +16,23 @@ import psutil
 
 from trainlaunch.platforms.base import LOOPBACK_VARIABLE
 from trainlaunch.system import processes
+from trainlaunch.system.helpers import HelperProcess
 
 
 class Keeper:
+    """The run's side of the keeper."""
+
     def __init__(self) -> None:
         #: Removed at the end. Not in TMPDIR, which on macOS is too long for a socket's path.
         self.directory = tempfile.mkdtemp(prefix="trainlaunch-", dir="/tmp")
         argv = [sys.executable, "-m", __name__, self.directory]
-        self._process = subprocess.Popen(
-            argv, stdin=subprocess.PIPE, cwd="/", start_new_session=True
-        )
+        self._process = HelperProcess(argv)
 
     def keep(self, pid: int) -> None:
-        assert self._process.stdin
-        os.write(self._process.stdin.fileno(), b"%d\n" % pid)
+        os.write(self._process.requests.fileno(), b"%d\n" % pid)
 
     def close(self) -> None:
-        if self._process.returncode is None:
-            self._process.communicate()
+        self._process.finish()
 
 
 def _keep(directory: str) -> None:

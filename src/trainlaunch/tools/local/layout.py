@@ -23,9 +23,9 @@ from trainlaunch.tools.local.channels import Channels
 from trainlaunch.tools.local.code import Code
 from trainlaunch.tools.local.copies import Copies
 from trainlaunch.tools.local.files import is_inside
-from trainlaunch.tools.local.hosts import Host, Hosts
+from trainlaunch.tools.local.hosts import Hosts, RunningHost
 from trainlaunch.tools.local.interpreters import layered_python, variables_for
-from trainlaunch.tools.local.job import USUAL_CHECKPOINT_PATH, Job
+from trainlaunch.tools.local.job import USUAL_CHECKPOINT_PATH, LocalJob
 from trainlaunch.tools.local.keeper import Keeper
 from trainlaunch.tools.local.workspace import DATA, MODEL
 
@@ -36,7 +36,7 @@ log = logging.getLogger("trainlaunch")
 class Inputs(Record):
     """All that the hosts are given, once it is on this machine."""
 
-    job: Job
+    job: LocalJob
     code: Code
     channels: Channels
     #: Python's arguments for the program that each host runs.
@@ -45,6 +45,8 @@ class Inputs(Record):
 
 
 class Layout:
+    """Puts a job on the hosts: their folders, variables and Pythons."""
+
     def __init__(self, inputs: Inputs, cluster: Hosts, checkpoints: str, *, shared: bool) -> None:
         """With ``shared``, every host has the folder ``checkpoints`` itself."""
         self._inputs, self._job, self._cluster = inputs, inputs.job, cluster
@@ -113,7 +115,7 @@ class Layout:
         installed = os.path.join(self._cluster.base_dir(host), self._inputs.code.folder)
         self._variables[host][steps.INSTALLED_VARIABLE] = installed
 
-    def start(self, host: str, output: int, errors: int, *arguments: str) -> Host:
+    def start(self, host: str, output: int, errors: int, *arguments: str) -> RunningHost:
         read_only, writable = self._inputs.channels.mounts(host, self._cluster.path(host))
         if self._shared or not is_inside(self._checkpoint_path, USUAL_BASE_DIR):
             writable[self._checkpoint_path] = self._shared or self.checkpoint_folder(host)

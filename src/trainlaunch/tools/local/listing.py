@@ -11,7 +11,8 @@ from typing import Any, Iterator, Sequence, Union
 
 from trainlaunch.model.errors import LaunchError
 from trainlaunch.model.record import Record
-from trainlaunch.tools.local.cache import Cache, Object
+from trainlaunch.system.s3 import Object
+from trainlaunch.tools.local.cache import Cache
 from trainlaunch.tools.local.job import Input
 
 log = logging.getLogger("trainlaunch")

@@ -9,8 +9,8 @@ import re
 import threading
 from typing import Callable, Sequence
 
-from trainlaunch.system.lines import Lines, WholeLines, outlet_to
-from trainlaunch.system.relay import STDERR, STDOUT, Outlet, Relay, Sink
+from trainlaunch.inject.lines import Lines
+from trainlaunch.system.relay import STDERR, STDOUT, Outlet, Relay, Sink, WholeLines, outlet_to
 
 _COLOURS = (36, 33, 32, 35, 34, 31)
 
@@ -30,6 +30,8 @@ class Trigger:
 
 
 class Logs:
+    """Passes the hosts' output to the terminal and to their log files."""
+
     def __init__(
         self,
         folder: str,
@@ -89,6 +91,8 @@ class Logs:
 
 
 class _Tee:
+    """An outlet that writes to several others."""
+
     deadline = math.inf
 
     def __init__(self, *outlets: Outlet) -> None:

@@ -16,7 +16,7 @@ from trainlaunch.platforms.base import LOOPBACK_ADDRESS, LOOPBACK_VARIABLE
 from trainlaunch.platforms.sagemaker.config_files import USUAL_BASE_DIR
 from trainlaunch.platforms.sagemaker.toolkit import DISTRIBUTIONS
 from trainlaunch.runners.base import runner_for
-from trainlaunch.tools.local.hosts import Host, Hosts, Stream
+from trainlaunch.tools.local.hosts import Hosts, RunningHost, Stream
 from trainlaunch.tools.local.keeper import Keeper
 
 _USUAL_PORTS = {Settings.link_port, Settings.ssh_port}
@@ -26,6 +26,8 @@ _SHIFTS = range(8000, 21000)
 
 
 class LoopbackHosts(Hosts):
+    """Hosts that share this machine's network."""
+
     description = (
         "as processes on loopback. Unlike on SageMaker, their names do not resolve, ports are "
         "shifted, /opt/ml is $SAGEMAKER_BASE_DIR, channels are writable, and MPI sees one machine"
@@ -36,7 +38,7 @@ class LoopbackHosts(Hosts):
         super().__init__(directory, names)
         shift = _free_shift(len(names))
         self._keeper = Keeper()
-        self._started: list[Host] = []
+        self._started: list[RunningHost] = []
         self._variables = {
             LOOPBACK_VARIABLE: f"{shift}:{self._keeper.directory}",
             # A killed rank would leave its segment in this machine's /dev/shm.
@@ -64,7 +66,7 @@ class LoopbackHosts(Hosts):
         errors: Stream = subprocess.STDOUT,
         read_only: Mapping[str, str] | None = None,
         shared: Mapping[str, str] | None = None,
-    ) -> Host:
+    ) -> RunningHost:
         for target, source in {**(read_only or {}), **(shared or {})}.items():
             link = self.path(host, os.path.relpath(target, USUAL_BASE_DIR))
             if os.path.isdir(link) and not os.path.islink(link):
@@ -82,7 +84,7 @@ class LoopbackHosts(Hosts):
             start_new_session=True,
         )
         self._keeper.keep(process.pid)
-        self._started.append(Host(host, self.path(host), process, wrappers=0))
+        self._started.append(RunningHost(host, self.path(host), process, wrappers=0))
         return self._started[-1]
 
 

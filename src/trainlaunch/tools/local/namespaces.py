@@ -19,7 +19,7 @@ from trainlaunch.platforms.sagemaker.config_files import USUAL_BASE_DIR
 from trainlaunch.system.programs import find_program
 from trainlaunch.tools.local import uplink
 from trainlaunch.tools.local.files import is_inside
-from trainlaunch.tools.local.hosts import Host, Hosts, Stream
+from trainlaunch.tools.local.hosts import Hosts, RunningHost, Stream
 
 # Makes the folder $2, which the machine must not get, below the folder $1, which exists.
 # That is covered with one in memory that shows the same entries.
@@ -77,6 +77,8 @@ _DESCRIPTION = "in namespaces, each with its own /opt/ml, hostname and network"
 
 
 class NamespaceHosts(Hosts):
+    """Hosts that each have a network, a hostname and mounts of their own."""
+
     description = (
         f"{_DESCRIPTION}. Unlike on SageMaker, they reach only each other; if the script downloads "
         "anything, use --network"
@@ -86,7 +88,7 @@ class NamespaceHosts(Hosts):
     def __init__(self, directory: str, hosts: Sequence[str]) -> None:
         super().__init__(directory, hosts)
         self.addresses = {name: f"10.77.0.{number}" for number, name in enumerate(hosts, 2)}
-        self._started: list[Host] = []
+        self._started: list[RunningHost] = []
         self._uplink: uplink.Uplink | None = None
         self._root = os.geteuid() == 0
         self._tools = {name: _tool(name) for name in ("ip", "nsenter", "unshare")}
@@ -151,25 +153,14 @@ class NamespaceHosts(Hosts):
             self._shell(script, existing, os.path.relpath(path, existing))
         return True
 
+    def hostname(self, host: str) -> str:
+        return host
+
     def set_known_names(self, host: str, names: Sequence[str]) -> None:
         """Write the host's /etc/hosts. A running host sees the change."""
         lines = ["127.0.0.1 localhost", *(f"{self.addresses[name]} {name}" for name in names)]
         with open(self.path(host, ".system", "hosts"), "w") as file:
             file.write("\n".join(lines) + "\n")
-
-    def set_link(self, host: str, *, connected: bool) -> None:
-        """Unplugged, the host's packets vanish without a word to either side."""
-        self._ip(f"link set {self._port(host)} {'master switch' if connected else 'nomaster'}")
-
-    def add_dead_end(self, host: str) -> None:
-        """Give the host a link-local interface that reaches no peer, as SageMaker's have."""
-        self._ip(
-            "link add ecs-eth0 index 50 type veth peer name dead-end",
-            "address add 169.254.255.2/22 dev ecs-eth0",
-            "link set dead-end up",
-            "link set ecs-eth0 up",
-            host=host,
-        )
 
     def start(
         self,
@@ -181,8 +172,7 @@ class NamespaceHosts(Hosts):
         errors: Stream = subprocess.STDOUT,
         read_only: Mapping[str, str] | None = None,
         shared: Mapping[str, str] | None = None,
-        hostname: str | None = None,
-    ) -> Host:
+    ) -> RunningHost:
         """Run ``argv`` as the host's PID 1."""
         mounts = ["bind", self.path(host, ".system", "tmp"), "/run/tmp"]
         for name in ("hosts", "nsswitch.conf"):
@@ -198,7 +188,7 @@ class NamespaceHosts(Hosts):
         own_ids = [unshare, f"--map-user={os.geteuid()}", f"--map-group={os.getegid()}", "--"]
         command = [*self._enter("--pid"), self._tools["nsenter"], f"--net=/run/netns/{host}"]
         command += [unshare, "--mount", "--uts", "--ipc", "--pid", "--fork", "--mount-proc"]
-        command += ["sh", "-c", _HOST, "host", hostname or host, *mounts, "--"]
+        command += ["sh", "-c", _HOST, "host", self.hostname(host), *mounts, "--"]
         command += [*([] if self._root else own_ids), *argv]
         env = {**variables, "TMPDIR": "/run/tmp"}
         env.pop("SAGEMAKER_BASE_DIR", None)
@@ -210,7 +200,7 @@ class NamespaceHosts(Hosts):
             stderr=errors,
             start_new_session=True,
         )
-        self._started.append(Host(host, self.path(host), process, wrappers=2))
+        self._started.append(RunningHost(host, self.path(host), process, wrappers=2))
         return self._started[-1]
 
     def _build(self) -> None:

@@ -21,6 +21,8 @@ _LARGEST_RECORD = (1 << 29) - 1
 
 
 class Feeder:
+    """Writes one host's channel into its FIFOs, one for each epoch."""
+
     def __init__(
         self,
         channel: Input,

@@ -12,7 +12,13 @@ from trainlaunch.model.hyperparameters import decode
 from trainlaunch.platforms.sagemaker import driver_files
 from trainlaunch.platforms.sagemaker.hardware import EFA_INSTANCES
 from trainlaunch.platforms.sagemaker.takeover import BUNDLE_CHANNEL, without_bundle
-from trainlaunch.tools.local.job import USUAL_CHECKPOINT_PATH, Group, Input, Job, is_channel_name
+from trainlaunch.tools.local.job import (
+    USUAL_CHECKPOINT_PATH,
+    GroupSize,
+    Input,
+    LocalJob,
+    is_channel_name,
+)
 from trainlaunch.tools.local.metrics import Metric
 
 # These describe the image or the instance, and would break or mislead a host here.
@@ -29,7 +35,7 @@ _SERVICES = {
 }
 
 
-def load_job(given: str) -> Job:
+def load_job(given: str) -> LocalJob:
     """Takes a file's path, or a job's name or ARN."""
     from trainlaunch.tools.local import job_file
 
@@ -40,7 +46,7 @@ def load_job(given: str) -> Job:
         raise LaunchError(f"Cannot replay {given}: {error}") from None
 
 
-def job_of(description: Mapping[str, Any]) -> Job:
+def job_of(description: Mapping[str, Any]) -> LocalJob:
     """Takes a DescribeTrainingJob reply or a CreateTrainingJob request."""
     algorithm = _required(description, "AlgorithmSpecification", "the job")
     channels: dict[str, Input] = {}
@@ -49,8 +55,8 @@ def job_of(description: Mapping[str, Any]) -> Job:
         if channels.setdefault(channel.name, channel) != channel:
             raise LaunchError(f"it has two channels named {channel.name}. Remove one.")
     checkpoints = description.get("CheckpointConfig", {})
-    job = Job(
-        name=description.get("TrainingJobName", Job.name),
+    job = LocalJob(
+        name=description.get("TrainingJobName", LocalJob.name),
         region=_region(description),
         image=algorithm.get("TrainingImage") or algorithm.get("AlgorithmName", ""),
         hyperparameters=description.get("HyperParameters", {}),
@@ -97,12 +103,12 @@ def _region(description: Mapping[str, Any]) -> str | None:
     return found[1] if found else str(named or "") or None
 
 
-def _groups(resources: Mapping[str, Any]) -> tuple[Group, ...]:
+def _groups(resources: Mapping[str, Any]) -> tuple[GroupSize, ...]:
     groups = tuple(
-        Group(
+        GroupSize(
             _required(entry, "InstanceGroupName", "an instance group"),
             _required(entry, "InstanceCount", "an instance group"),
-            entry.get("InstanceType", Group.instance_type),
+            entry.get("InstanceType", GroupSize.instance_type),
         )
         for entry in resources.get("InstanceGroups", ())
     )
@@ -115,8 +121,8 @@ def _groups(resources: Mapping[str, Any]) -> tuple[Group, ...]:
     count = chosen.get("SelectedInstanceCount") or _required(
         chosen, "InstanceCount", "ResourceConfig"
     )
-    kind = chosen.get("SelectedInstanceType") or chosen.get("InstanceType", Group.instance_type)
-    return (Group(count=count, instance_type=kind),)
+    kind = chosen.get("SelectedInstanceType") or chosen.get("InstanceType", GroupSize.instance_type)
+    return (GroupSize(count=count, instance_type=kind),)
 
 
 def _channel(entry: Mapping[str, Any], usual_mode: str) -> Input:
@@ -142,7 +148,7 @@ def _channel(entry: Mapping[str, Any], usual_mode: str) -> Input:
     )
 
 
-def _without_bundle(job: Job) -> Job:
+def _without_bundle(job: LocalJob) -> LocalJob:
     """Undoes ``attach``, but for its settings. The hosts run this machine's trainlaunch."""
     if BUNDLE_CHANNEL not in job.channels:
         return job
@@ -153,7 +159,7 @@ def _without_bundle(job: Job) -> Job:
     )
 
 
-def _for_this_machine(job: Job) -> Job:
+def _for_this_machine(job: LocalJob) -> LocalJob:
     """Drops the variables that fit only the instance, and adds those that its image would set."""
     if foreign := [name for name in job.variables if name in _FOREIGN_VARIABLES]:
         job = job.noting(f"the variables {', '.join(foreign)}, which describe the instance")

@@ -15,7 +15,7 @@ from trainlaunch.model.settings import Settings
 from trainlaunch.platforms.base import MOST_LOCAL_HOSTS
 from trainlaunch.platforms.sagemaker.toolkit import KEYS, SWITCHES, load_settings
 from trainlaunch.tools.local import command_line
-from trainlaunch.tools.local.job import Group, Input, Job, is_channel_name, scaled
+from trainlaunch.tools.local.job import GroupSize, Input, LocalJob, is_channel_name, scaled
 from trainlaunch.tools.local.metrics import Metric
 from trainlaunch.tools.local.replay import load_job
 
@@ -34,7 +34,9 @@ _CHANNEL_WORDS = {
 
 @dataclass(frozen=True)
 class Request(Record):
-    job: Job
+    """All that the command line asks for."""
+
+    job: LocalJob
     is_replay: bool
     #: The settings that carry a pasted command line.
     pasted: Mapping[str, str]
@@ -42,7 +44,7 @@ class Request(Record):
 
 
 def read_request(options: argparse.Namespace, script_arguments: Sequence[str]) -> Request:
-    original = load_job(options.job) if options.job else Job()
+    original = load_job(options.job) if options.job else LocalJob()
     job = original.replace(groups=_groups(original, options))
     if job.groups != original.groups and options.job:
         job = job.noting(f"the number of hosts: {len(job.hosts)} for its {len(original.hosts)}")
@@ -90,10 +92,10 @@ def _known(option: str, name: str, names: Iterable[str], kind: str) -> str:
     return name
 
 
-def _groups(job: Job, options: argparse.Namespace) -> tuple[Group, ...]:
+def _groups(job: LocalJob, options: argparse.Namespace) -> tuple[GroupSize, ...]:
     groups = {group.name: group for group in job.groups}
     if options.instance_group and not options.job:
-        groups = {name: Group(name) for name, _ in options.instance_group}
+        groups = {name: GroupSize(name) for name, _ in options.instance_group}
     for name, count in options.instance_group:
         _known("--instance-group", name, groups, "instance group")
         groups[name] = groups[name].replace(count=count)
@@ -121,7 +123,7 @@ def _with_distribution(present: Mapping[str, str], options: argparse.Namespace) 
     return hyperparameters
 
 
-def _channels(job: Job, options: argparse.Namespace) -> dict[str, Input]:
+def _channels(job: LocalJob, options: argparse.Namespace) -> dict[str, Input]:
     channels = dict(job.channels)
     form = "NAME=PATH, such as train=./data or train=s3://bucket/data"
     for name, location in _pairs("--channel", options.channel, form):
@@ -179,7 +181,7 @@ def with_metrics(own: Iterable[Metric], given: Iterable[str]) -> tuple[Metric, .
     return (*(metric for metric in own if metric.name not in pairs), *added)
 
 
-def _check(job: Job, options: argparse.Namespace) -> None:
+def _check(job: LocalJob, options: argparse.Namespace) -> None:
     for name, value in job.variables.items():
         if problem := "its name holds =" if "=" in name else unpassable(f"{name}={value}"):
             raise LaunchError(f"The variable {name} cannot be set: {problem}. Remove it.")

@@ -13,16 +13,15 @@ import tempfile
 from pathlib import Path
 from typing import Callable, Iterator, Sequence
 
-from trainlaunch.model.errors import LaunchError
+from trainlaunch.model.errors import LaunchError, counted
 from trainlaunch.platforms.sagemaker import driver_files
 from trainlaunch.tools.local import caveats, checkpoints, workspace
 from trainlaunch.tools.local.cache import Cache
 from trainlaunch.tools.local.channels import Channels
 from trainlaunch.tools.local.code import toolkit_code
-from trainlaunch.tools.local.control import Platform
+from trainlaunch.tools.local.control import Controller
 from trainlaunch.tools.local.drivers import driver_code
-from trainlaunch.tools.local.files import counted
-from trainlaunch.tools.local.hosts import Host, Hosts
+from trainlaunch.tools.local.hosts import Hosts, RunningHost
 from trainlaunch.tools.local.layout import Inputs, Layout
 from trainlaunch.tools.local.logs import Logs
 from trainlaunch.tools.local.loopback import LoopbackHosts
@@ -104,7 +103,7 @@ def _run(
             if len(job.hosts) == 1:
                 # For breakpoint().
                 cluster.stdin = None
-            platform = Platform(
+            platform = Controller(
                 options.stop_after, options.kill_host, options.stop_on, options.kill_host_on
             )
             hosts = _watch(layout, inputs, cluster, platform, summary)
@@ -116,8 +115,8 @@ def _run(
 
 
 def _watch(
-    layout: Layout, inputs: Inputs, cluster: Hosts, platform: Platform, summary: Summary
-) -> list[Host]:
+    layout: Layout, inputs: Inputs, cluster: Hosts, platform: Controller, summary: Summary
+) -> list[RunningHost]:
     """Starts the hosts, and returns when they have ended and their output has been shown."""
     hosts = []
     folder = os.path.join(cluster.directory, workspace.LOGS)

@@ -18,8 +18,8 @@ from trainlaunch.model.outcome import exit_code
 from trainlaunch.model.report import FOLDER
 from trainlaunch.platforms.sagemaker.results import LONGEST_REASON
 from trainlaunch.tools.local import metrics, workspace
-from trainlaunch.tools.local.control import Platform
-from trainlaunch.tools.local.hosts import Host
+from trainlaunch.tools.local.control import Controller
+from trainlaunch.tools.local.hosts import RunningHost
 from trainlaunch.tools.local.logs import Trigger
 from trainlaunch.tools.local.request import Request
 
@@ -32,6 +32,8 @@ _NO_NETWORK = (
 
 
 class Summary:
+    """What is printed when the hosts have ended."""
+
     def __init__(
         self, request: Request, output: str, checkpoints: str, *, is_offline: bool
     ) -> None:
@@ -48,7 +50,7 @@ class Summary:
             for name in list(clashes)[:_NAMES_SHOWN]
         ]
 
-    def print(self, hosts: Sequence[Host], platform: Platform) -> int:
+    def print(self, hosts: Sequence[RunningHost], platform: Controller) -> int:
         """Merges the hosts' results first. Returns the job's exit status."""
         by_name = {host.name: host for host in hosts}
         self.add_clashes(workspace.merge_folders(self._output, list(by_name), workspace.MODEL))
@@ -104,7 +106,7 @@ class Summary:
             *(mask(f"  {name!r}: {value!r},") for name, value in settings.items()),
         ]
 
-    def _verdict(self, failed: Host | None, platform: Platform) -> list[str]:
+    def _verdict(self, failed: RunningHost | None, platform: Controller) -> list[str]:
         model = os.path.join(self._output, workspace.MODEL)
         ended = "The job was stopped cleanly" if platform.interrupted else "The job succeeded"
         if reason := platform.fault or (failed and _reason(failed, platform)):
@@ -140,14 +142,14 @@ def _printable(text: str) -> str:
     return " ".join("".join(c if c.isprintable() else " " for c in text).split())
 
 
-def _status_line(host: Host, platform: Platform) -> str:
+def _status_line(host: RunningHost, platform: Controller) -> str:
     status = exit_code(host.process.returncode)
     state = f"failed, status {status}" if status else "succeeded"
     state = "killed" if host.name in platform.killed else state
     return f"{host.name:10}{state:20}{platform.seconds[host.name]:8.1f} s"
 
 
-def _reason(host: Host, platform: Platform) -> str:
+def _reason(host: RunningHost, platform: Controller) -> str:
     if host.name in platform.killed:
         return f"{host.name} was killed ({platform.killed[host.name]})"
     try:

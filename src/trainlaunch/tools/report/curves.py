@@ -11,8 +11,8 @@ import re
 import zlib
 from typing import Iterator, Sequence
 
+from trainlaunch.inject.lines import LONGEST_LINE
 from trainlaunch.model.errors import LaunchError
-from trainlaunch.system.lines import LONGEST_LINE
 from trainlaunch.tools.local.metrics import Metric, Tally
 from trainlaunch.tools.report.sources import unzipped
 

@@ -6,6 +6,7 @@ import functools
 from dataclasses import dataclass
 from typing import Iterable, Sequence
 
+from trainlaunch.model.errors import counted
 from trainlaunch.model.record import Record
 from trainlaunch.model.report import (
     Report,
@@ -14,14 +15,13 @@ from trainlaunch.model.report import (
     ReportedFailure,
     ReportedStacks,
 )
-from trainlaunch.tools.local.files import counted
 from trainlaunch.tools.report.curves import Curves
 from trainlaunch.tools.report.usage import Usage, usage_of
 from trainlaunch.tools.report.words import by_number, duration, listed, moment
 
 
 @dataclass(frozen=True)
-class Group(Record):
+class AlikeProcesses(Record):
     """The processes, on any hosts, that had equal stacks or equal failures."""
 
     text: str
@@ -44,11 +44,13 @@ class Snapshot(Record):
 
     attempt: int
     time: float
-    groups: tuple[Group, ...]
+    groups: tuple[AlikeProcesses, ...]
 
 
 @dataclass(frozen=True)
-class Job(Record):
+class FinishedJob(Record):
+    """A job that has ended, as the reports of all its hosts tell it."""
+
     #: At least one.
     reports: Sequence[Report]
     #: What SageMaker says, if it was asked.
@@ -117,7 +119,7 @@ class Job(Record):
         return [(number, cause) for number, cause in causes if cause]
 
     @functools.cached_property
-    def other_failures(self) -> list[Group]:
+    def other_failures(self) -> list[AlikeProcesses]:
         """Those that were the cause of no attempt, earliest first."""
         causes = {number: self.cause_of(number) for number in self.attempts}
         return _grouped(
@@ -127,7 +129,7 @@ class Job(Record):
         )
 
     @functools.cached_property
-    def tolerated_crashes(self) -> list[Group]:
+    def tolerated_crashes(self) -> list[AlikeProcesses]:
         """The crashes that have failed no attempt."""
         return _grouped(
             (
@@ -221,9 +223,9 @@ def _snapshot(attempt: int, by_host: dict[str, ReportedStacks]) -> Snapshot:
     return Snapshot(attempt, time, tuple(sorted(groups, key=lambda group: len(group.members))))
 
 
-def _grouped(entries: Iterable[tuple[str, str, tuple[str, str]]]) -> list[Group]:
+def _grouped(entries: Iterable[tuple[str, str, tuple[str, str]]]) -> list[AlikeProcesses]:
     """Each entry has a key, a text and a member."""
     found: dict[str, tuple[str, dict[tuple[str, str], None]]] = {}
     for key, text, member in entries:
         found.setdefault(key, (text, {}))[1][member] = None
-    return [Group(text, tuple(members)) for text, members in found.values()]
+    return [AlikeProcesses(text, tuple(members)) for text, members in found.values()]

@@ -1,4 +1,4 @@
-"""Turns what the user names into a Job: its reports, SageMaker's word on it, and its metrics."""
+"""Loads the job that the user names: its reports, SageMaker's word on it, and its metrics."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from trainlaunch.tools.local.metrics import Metric
 from trainlaunch.tools.local.replay import job_of
 from trainlaunch.tools.local.request import with_metrics
 from trainlaunch.tools.report.curves import read_curves
-from trainlaunch.tools.report.job import Job
+from trainlaunch.tools.report.job import FinishedJob
 from trainlaunch.tools.report.sources import Findings, find_reports
 from trainlaunch.tools.report.words import by_number, lines_of, listed, printable
 
@@ -26,6 +26,8 @@ _PROBLEMS_SHOWN = 5
 
 @dataclass(frozen=True)
 class _Origin(Record):
+    """Where a job's reports and logs are, and what else is known of it."""
+
     #: A path or an S3 address.
     location: str
     region: str | None = None
@@ -35,7 +37,7 @@ class _Origin(Record):
     logs: Sequence[str] = ()
 
 
-def load(given: str, logs: Sequence[str] = (), metrics: Sequence[str] = ()) -> Job:
+def load(given: str, logs: Sequence[str] = (), metrics: Sequence[str] = ()) -> FinishedJob:
     """``metrics`` are written NAME=REGEX."""
     # Before a long download.
     with_metrics((), metrics)
@@ -54,7 +56,7 @@ def load(given: str, logs: Sequence[str] = (), metrics: Sequence[str] = ()) -> J
     logs = logs or origin.logs
     if metrics and not logs:
         warnings.append("There is no log in which to find the metrics. Give --log FILE.")
-    return Job(
+    return FinishedJob(
         reports,
         status=origin.status,
         failure_reason=origin.failure_reason,

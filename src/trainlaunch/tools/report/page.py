@@ -7,11 +7,10 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from trainlaunch.model.errors import LaunchError
+from trainlaunch.model.errors import LaunchError, counted, size_in_words
 from trainlaunch.system.programs import is_installed
-from trainlaunch.tools.local.files import counted, in_words
 from trainlaunch.tools.report import words
-from trainlaunch.tools.report.job import Job
+from trainlaunch.tools.report.job import FinishedJob
 
 _EXTRA = ("jinja2", "matplotlib", "numpy")
 
@@ -29,7 +28,7 @@ def check(path: str) -> None:
         raise LaunchError(f"--html names the folder {folder}, which does not exist.")
 
 
-def write(job: Job, path: str) -> None:
+def write(job: FinishedJob, path: str) -> None:
     import jinja2
 
     from trainlaunch.tools.report import sections
@@ -47,7 +46,7 @@ def write(job: Job, path: str) -> None:
         counted=counted,
         dedent=textwrap.dedent,
         duration=words.duration,
-        size=in_words,
+        size=size_in_words,
     )
     text = environment.get_template("page.html").render(
         job=job,

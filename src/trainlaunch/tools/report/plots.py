@@ -39,6 +39,8 @@ _LARGEST_DRAWN = 1e300
 
 @dataclass(frozen=True)
 class Line(Record):
+    """One curve of a chart."""
+
     label: str
     x: Sequence[float]
     #: NaN leaves a gap.
@@ -50,6 +52,8 @@ class Line(Record):
 
 @dataclass(frozen=True)
 class Chart(Record):
+    """A drawn chart, and its legend."""
+
     #: A data: address.
     image: str
     #: Colours and labels.

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Mapping, Sequence
 
 from trainlaunch.model import outcome
+from trainlaunch.model.errors import counted
 from trainlaunch.model.record import Record
 from trainlaunch.model.report import Report, ReportedAttempt, ReportedCause, ReportedProcess
-from trainlaunch.tools.local.files import counted
 from trainlaunch.tools.report import plots
 from trainlaunch.tools.report.curves import Curves
-from trainlaunch.tools.report.job import Job
+from trainlaunch.tools.report.job import FinishedJob
 from trainlaunch.tools.report.usage import Measure, Trace
 from trainlaunch.tools.report.words import by_number, listed
 
@@ -22,6 +22,8 @@ _ATTEMPTS_SHOWN = 20
 
 @dataclass(frozen=True)
 class Bar(Record):
+    """One activity in a timeline."""
+
     activity: str
     seconds: float
     #: In percent of the attempt's time.
@@ -31,6 +33,8 @@ class Bar(Record):
 
 @dataclass(frozen=True)
 class Lane(Record):
+    """One host's row in a timeline."""
+
     bars: Sequence[Bar]
     #: Where the failure that ended the attempt was found, if it is this host's.
     mark: float | None
@@ -38,6 +42,8 @@ class Lane(Record):
 
 @dataclass(frozen=True)
 class Timeline(Record):
+    """One attempt, on all hosts."""
+
     number: int
     cause: ReportedCause | None
     #: Seconds since the job's start.
@@ -48,6 +54,8 @@ class Timeline(Record):
 
 @dataclass(frozen=True)
 class Panel(Record):
+    """A chart with its title."""
+
     title: str
     note: str
     chart: plots.Chart | None
@@ -55,12 +63,16 @@ class Panel(Record):
 
 @dataclass(frozen=True)
 class Cell(Record):
+    """A figure in a table, with its course."""
+
     figure: str
     sparkline: str
 
 
 @dataclass(frozen=True)
 class HostTables(Record):
+    """One host's section of the page."""
+
     report: Report
     is_blamed: bool
     #: By subject, by the name of the task, GPU or folder, and by the column's title.
@@ -69,14 +81,14 @@ class HostTables(Record):
     endings: Sequence[tuple[str, str]]
 
 
-def timelines(job: Job) -> list[Timeline]:
+def timelines(job: FinishedJob) -> list[Timeline]:
     numbers = [n for n, own in job.attempts.items() if any(a.timeline for a in own.values())]
     if len(numbers) > _ATTEMPTS_SHOWN:
         del numbers[_ATTEMPTS_SHOWN // 2 : -_ATTEMPTS_SHOWN // 2]
     return [_timeline(job, number) for number in numbers]
 
 
-def _timeline(job: Job, number: int) -> Timeline:
+def _timeline(job: FinishedJob, number: int) -> Timeline:
     attempts, cause = job.attempts[number], job.cause_of(number)
     spans = [span for attempt in attempts.values() for span in attempt.timeline]
     start = min(span.start for span in spans)
@@ -99,7 +111,7 @@ def _timeline(job: Job, number: int) -> Timeline:
     return Timeline(number, cause, start - job.start, seconds, lanes)
 
 
-def metric_panels(job: Job) -> list[Panel]:
+def metric_panels(job: FinishedJob) -> list[Panel]:
     return [
         Panel(curves.metric.name, _metric_note(curves), _metric_chart(curves))
         for curves in job.metrics
@@ -131,7 +143,7 @@ def _metric_chart(curves: Curves) -> plots.Chart | None:
     )
 
 
-def usage_panels(job: Job) -> list[Panel]:
+def usage_panels(job: FinishedJob) -> list[Panel]:
     restarts = [timeline.start for timeline in timelines(job) if timeline.number]
     cause = job.cause or next((cause for _, cause in reversed(job.restarts)), None)
     panels = []
@@ -152,7 +164,7 @@ def usage_panels(job: Job) -> list[Panel]:
     return panels
 
 
-def host_tables(job: Job) -> list[HostTables]:
+def host_tables(job: FinishedJob) -> list[HostTables]:
     tables: dict[str, dict[str, dict[str, dict[str, Cell]]]] = {r.host: {} for r in job.reports}
     for usage in job.usage:
         # One scale for the whole job, so that any two can be compared.
@@ -175,7 +187,7 @@ def _line(trace: Trace) -> plots.Line:
     return plots.Line(trace.label, trace.times, trace.values)
 
 
-def _cell(job: Job, measure: Measure, trace: Trace, top: float) -> Cell:
+def _cell(job: FinishedJob, measure: Measure, trace: Trace, top: float) -> Cell:
     path = plots.sparkline(_line(trace), job.seconds, top, keep_peaks=measure.figure == "peak")
     return Cell(measure.in_words(trace.figure), path)
 

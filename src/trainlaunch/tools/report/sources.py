@@ -12,11 +12,11 @@ import tarfile
 import zlib
 from typing import IO, Any, Callable, ContextManager, Iterator, Protocol, cast
 
-from trainlaunch.model.errors import LaunchError
+from trainlaunch.model.errors import LaunchError, size_in_words
 from trainlaunch.model.report import FOLDER, Report
 from trainlaunch.staging.archive import StrictMember
-from trainlaunch.tools.local.cache import explained, progress
-from trainlaunch.tools.local.files import in_words
+from trainlaunch.system.s3 import Reader, explained
+from trainlaunch.tools.local.cache import progress
 from trainlaunch.tools.report import records
 
 log = logging.getLogger("trainlaunch")
@@ -32,6 +32,8 @@ _BLOCK = 1 << 16
 
 
 class Findings:
+    """The reports that have been read so far, and what could not be."""
+
     def __init__(self) -> None:
         #: By the file's name.
         self.reports: dict[str, Report] = {}
@@ -51,6 +53,8 @@ class Findings:
 
 
 class _Store(Protocol):
+    """A place that holds files: the disk, or S3."""
+
     def size(self, path: str) -> int | None:
         """None unless it is a file."""
 
@@ -112,7 +116,7 @@ def _search_archive(path: str, stream: IO[bytes], size: int, findings: Findings)
     with contextlib.ExitStack() as stack:
         advance: Callable[[int], object] = int
         if size > _LARGE:
-            log.info("Searching %s, which has %s", path, in_words(size))
+            log.info("Searching %s, which has %s", path, size_in_words(size))
             advance = stack.enter_context(progress(size))
         # tarfile's own gzip for streams is very slow on data that packs well.
         content = unzipped(io.BufferedReader(_Counted(stream, advance), _BLOCK))
@@ -128,6 +132,8 @@ def _search_archive(path: str, stream: IO[bytes], size: int, findings: Findings)
 
 
 class _Counted(io.RawIOBase):
+    """A stream that reports how much of it has been read."""
+
     def __init__(self, stream: IO[bytes], advance: Callable[[int], object]) -> None:
         self._stream, self._advance = stream, advance
 
@@ -142,6 +148,8 @@ class _Counted(io.RawIOBase):
 
 
 class _Disk:
+    """A store on this machine's disk."""
+
     def size(self, path: str) -> int | None:
         return os.path.getsize(path) if os.path.isfile(path) else None
 
@@ -154,41 +162,24 @@ class _Disk:
 
 
 class _Bucket:
-    def __init__(self, region: str | None) -> None:
-        from trainlaunch.system import s3
+    """A store in S3."""
 
-        self._split, self._error_code = s3.split_uri, s3.error_code
+    def __init__(self, region: str | None) -> None:
         with explained("S3"):
-            self._client = s3.client(region)
+            self._reader = Reader(region)
 
     def size(self, path: str) -> int | None:
-        bucket, key = self._split(path)
-        if not key or key.endswith("/"):
-            return None
         with explained(path):
-            try:
-                answer = self._client.head_object(Bucket=bucket, Key=key)
-            except self._client.exceptions.ClientError as error:
-                if self._error_code(error) == "404":
-                    return None
-                raise
+            found = self._reader.find(path)
         # Some tools mark a folder with an empty object.
-        return int(answer["ContentLength"]) or None
+        return found.size if found and found.size else None
 
     def names(self, folder: str, beginning: str) -> list[str]:
-        bucket, prefix = self._split(folder)
-        pages = self._client.get_paginator("list_objects_v2")
         with explained(folder):
-            return [
-                entry["Key"][len(prefix) :]
-                for page in pages.paginate(Bucket=bucket, Prefix=prefix + beginning, Delimiter="/")
-                for entry in page.get("Contents", ())
-            ]
+            objects = self._reader.list(folder + beginning, only_here=True)
+            return [stored.uri.rpartition("/")[2] for stored in objects]
 
     @contextlib.contextmanager
     def open(self, path: str) -> Iterator[IO[bytes]]:
-        bucket, key = self._split(path)
-        with explained(path):
-            body = self._client.get_object(Bucket=bucket, Key=key)["Body"]
-            with contextlib.closing(body):
-                yield body
+        with explained(path), self._reader.open(path) as body:
+            yield body

@@ -8,13 +8,13 @@ from typing import Sequence
 
 from trainlaunch.model.report import STAGES, Report
 from trainlaunch.tools.local import metrics
-from trainlaunch.tools.report.job import Group, Job
+from trainlaunch.tools.report.job import AlikeProcesses, FinishedJob
 from trainlaunch.tools.report.words import attempt_name, duration, lines_of, printable
 
 _HOSTS_SHOWN, _ITEMS_SHOWN, _FRAMES_SHOWN = 8, 4, 8
 
 
-def summary_lines(job: Job) -> list[str]:
+def summary_lines(job: FinishedJob) -> list[str]:
     paragraphs = (
         _verdict(job),
         [f"Warning: {warning}" for warning in job.warnings],
@@ -30,7 +30,7 @@ def summary_lines(job: Job) -> list[str]:
     return [printable(line) for line in lines[1:]]
 
 
-def _verdict(job: Job) -> list[str]:
+def _verdict(job: FinishedJob) -> list[str]:
     lines = [job.headline]
     if cause := job.cause:
         lines = [f"{job.headline}: {cause.place}: {cause.summary}", *_indented(cause.details)]
@@ -38,19 +38,19 @@ def _verdict(job: Job) -> list[str]:
     return [*lines, first, *(f"  {line}" for line in rest)] if first else lines
 
 
-def _restarts(job: Job) -> list[str]:
+def _restarts(job: FinishedJob) -> list[str]:
     lines = [f"{attempt_name(n)} failed: {c.place}: {c.summary}" for n, c in job.restarts]
     if len(lines) > _ITEMS_SHOWN + 1:
         lines[1 : 1 - _ITEMS_SHOWN] = [f"... and {len(lines) - _ITEMS_SHOWN} more ..."]
     return lines
 
 
-def _groups(title: str, groups: Sequence[Group]) -> list[str]:
+def _groups(title: str, groups: Sequence[AlikeProcesses]) -> list[str]:
     lines = [f"  {group.who}: {group.text}" for group in groups[:_ITEMS_SHOWN]]
     return [title, *lines, *_more(len(groups) - _ITEMS_SHOWN)] if groups else []
 
 
-def _stacks(job: Job) -> list[str]:
+def _stacks(job: FinishedJob) -> list[str]:
     if not job.snapshots:
         return []
     last = job.snapshots[-1]
@@ -67,7 +67,7 @@ def _stacks(job: Job) -> list[str]:
     return [*lines, *_more(len(last.groups) - _ITEMS_SHOWN)]
 
 
-def _hosts(job: Job) -> list[str]:
+def _hosts(job: FinishedJob) -> list[str]:
     reports = {report.host: report for report in job.reports}
     blamed = [job.culprit] if job.culprit else []
     shown = list(dict.fromkeys([*blamed, *job.missing[:2], *job.hosts]))[:_HOSTS_SHOWN]

@@ -7,14 +7,16 @@ import statistics
 from dataclasses import dataclass
 from typing import Callable, Iterator, Mapping, Sequence
 
+from trainlaunch.model.errors import size_in_words
 from trainlaunch.model.record import Record
 from trainlaunch.model.report import Report
-from trainlaunch.tools.local.files import in_words
 from trainlaunch.tools.report.words import by_number
 
 
 @dataclass(frozen=True)
 class Measure(Record):
+    """One kind of measurement, such as memory."""
+
     #: The field of a sample.
     key: str
     title: str
@@ -29,15 +31,17 @@ class Measure(Record):
 
 MEASURES = (
     Measure("cores", "Busy cores", "task", "mean", "{:.2f}".format, low_is_bad=True),
-    Measure("memory", "Memory", "task", "peak", in_words, low_is_bad=False),
+    Measure("memory", "Memory", "task", "peak", size_in_words, low_is_bad=False),
     Measure("gpu_percent", "GPU use", "GPU", "mean", "{:.0f}%".format, low_is_bad=True),
-    Measure("gpu_memory", "GPU memory", "GPU", "peak", in_words, low_is_bad=False),
-    Measure("free", "Free space", "folder", "least", in_words, low_is_bad=True),
+    Measure("gpu_memory", "GPU memory", "GPU", "peak", size_in_words, low_is_bad=False),
+    Measure("free", "Free space", "folder", "least", size_in_words, low_is_bad=True),
 )
 
 
 @dataclass(frozen=True)
 class Trace(Record):
+    """One task's, GPU's or disk's values over time."""
+
     host: str
     #: Such as "rank 3" or "GPU 0".
     name: str
@@ -53,6 +57,8 @@ class Trace(Record):
 
 @dataclass(frozen=True)
 class Usage(Record):
+    """All traces of one measure."""
+
     measure: Measure
     #: At least one, in the order of hosts and names.
     traces: Sequence[Trace]

@@ -1,0 +1,141 @@
+"""Masking, hints and the wording of failures."""
+
+import pytest
+
+from trainlaunch.diagnosis.hints import Situation, hint_for
+from trainlaunch.diagnosis.masking import Masker, looks_secret
+from trainlaunch.diagnosis.tracebacks import plain_lines
+from trainlaunch.diagnosis.wording import explain, outline
+from trainlaunch.model.facts import Error, Exit, Task
+from trainlaunch.model.outcome import Failure
+from trainlaunch.system.hardware import oom_kills
+
+pytestmark = pytest.mark.quick
+
+
+def reason_for(text, mask=str):
+    ended = Exit("host", "t.py", 1, 1, errors=(Error(text),), task=Task())
+    return explain([outline(ended, mask)])[0].reason
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "hf_token",
+        "db_password",
+        "AWS_SECRET_ACCESS_KEY",
+        "AWS_SESSION_TOKEN",
+        "apiKey",
+        "WANDB_API_KEY",
+        "PGPASSWORD",
+        "hf_token_write",
+        "hftoken",
+        "github_pat",
+        "authorization",
+        "token",
+    ],
+)
+def test_secret_names(name):
+    assert looks_secret(name)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "max_tokens",
+        "tokenizer",
+        "pad_token",
+        "token_dropout",
+        "hf_tokenizer",
+        "label_key",
+        "secret_file",
+        "PWD",
+        "keyword",
+    ],
+)
+def test_harmless_names(name):
+    assert not looks_secret(name)
+
+
+@pytest.mark.parametrize(
+    "text, expected",
+    [
+        ("it said s3cr3t twice: s3cr3t", "it said ****** twice: ******"),
+        ("postgres://me:p@ss@db/x", "postgres://******@db/x"),
+        ("url=https://h/x?a=1&token=abc&b=2", "url=https://h/x?a=1&token=******&b=2"),
+        ("--password x --max_tokens 5", "--password ****** --max_tokens 5"),
+        ("{'api_key': 'abc', 'n': 'abc'}", "{'api_key': '******', 'n': 'abc'}"),
+        ('{"a":{"password":"x"}}', '{"a":{"password":"******"}}'),
+        ("postgres://u:pa/ss@h and https://h:80/a@b", "postgres://******@h and https://h:80/a@b"),
+        ("InvalidToken: 'abc' is expired", "InvalidToken: 'abc' is expired"),
+        ("use_auth_token is True", "use_auth_token is True"),
+    ],
+)
+def test_masking(text, expected):
+    assert (
+        Masker({"nested": {"db": [{"password": "s3cr3t"}]}, "use_auth_token": "True"})(text)
+        == expected
+    )
+
+
+def test_masking_copes_with_hostile_lengths():
+    for text in ("a=" * 20000, "a" * 40000, "://" * 10000, "--" * 20000):
+        assert Masker({})(text) == text
+
+
+def test_a_secret_is_masked_before_the_reason_is_cut():
+    secret = "hush" * 50
+    assert "hush" not in reason_for("x" * 450 + secret, Masker({"token": secret}))
+
+
+@pytest.mark.parametrize(
+    "text, gpus, hint",
+    [
+        (
+            "OSError: libcuda.so.1: cannot open shared object file",
+            0,
+            "This CUDA build found no GPU",
+        ),
+        ("OSError: libcuda.so.1: cannot open shared object file", 1, ""),
+        ("OSError: [Errno 98] Address already in use", 0, "A port is taken"),
+        ("KeyError: 'x'", 0, ""),
+    ],
+)
+def test_hints(text, gpus, hint):
+    assert hint_for(text, Situation(gpus)).partition(":")[0] == hint
+
+
+def test_a_stack_inside_the_message_does_not_crowd_the_message_out():
+    stack = '    File "/code/train.py", line 1, in step\n' * 50
+    reason = reason_for(f"InvalidArgumentError: Graph execution error:\n\n{stack}Bad shape")
+    assert reason == "host: InvalidArgumentError: Graph execution error:\nBad shape"
+
+
+@pytest.mark.parametrize(
+    "line, kept",
+    [
+        (" 40%|##  | 4/10 [00:01<00:09, 9.50it/s, loss=0.3]it broke", ["it broke"]),
+        ("12it [1:00:01,  9.50s/it]", []),
+        ("\x1b[1m4/9\x1b[0m ━━━━━━━━━━ 1s 9ms/step", []),
+        ("-" * 70, []),
+        ("[12:00:01,123] loss is 50% higher", ["[12:00:01,123] loss is 50% higher"]),
+    ],
+)
+def test_bars_and_rulers_are_no_words(line, kept):
+    assert plain_lines(line) == kept
+
+
+@pytest.mark.parametrize("code, expected", [(0, 1), (256, 1), (-1, 255), (3, 3)])
+def test_no_failure_exits_0(code, expected):
+    assert Failure("host", "x", exit_code=code).exit_code == expected
+
+
+def test_the_unified_cgroups_counter(tmp_path):
+    (tmp_path / "membership").write_text("0::/\n")
+    (tmp_path / "memory.events").write_text("oom 9\noom_kill 2\noom_group_kill 0\n")
+    assert oom_kills(str(tmp_path), str(tmp_path / "membership")) == 2
+
+
+def test_a_bare_status_after_a_stop_names_the_stop():
+    failure = explain([Exit("a", "run.sh", 1, 1, task=Task(stop_signal=15))])[0]
+    assert failure.summary == "run.sh exited with status 1 after the job was stopped by SIGTERM"
