@@ -9,7 +9,7 @@ import tempfile
 from typing import Any, Iterator
 
 from sagemaker_training import environment, errors, params, process
-from trainlaunch.diagnosis.report import read_own_reason as _read_own_reason
+from trainlaunch.diagnosis.tracebacks import read_own_reason as _read_own_reason
 from trainlaunch.model.errors import LaunchError as _LaunchError
 from trainlaunch.platforms.sagemaker.results import ResultFiles as _ResultFiles
 from trainlaunch.staging import fetch as _fetch

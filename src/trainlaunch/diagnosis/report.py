@@ -1,11 +1,14 @@
-"""What a host leaves behind of a job: its report, and the script's own failure reason."""
+"""Writes the report: one host's account of a job, as JSON."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 import json
+import logging
 import os
+import time
 from typing import Any, Callable, Iterator, Sequence
 
 from trainlaunch import __version__
@@ -13,7 +16,6 @@ from trainlaunch.model import events as ev
 from trainlaunch.model.environment import Environment
 from trainlaunch.model.outcome import Failure, Outcome
 from trainlaunch.model.report import (
-    FOLDER,
     SIZE_LIMIT,
     Report,
     ReportedAttempt,
@@ -25,21 +27,37 @@ from trainlaunch.model.report import (
     Span,
 )
 from trainlaunch.model.samples import Sample
+from trainlaunch.system.hardware import memory_limit
+
+log = logging.getLogger("trainlaunch")
 
 
-def own_folder(env: Environment) -> str:
-    """The folder for the report, and for the output of ranks that are not logged."""
-    return os.path.join(env.output_data_dir, FOLDER)
-
-
-def read_own_reason(path: str) -> str:
-    """The failure reason that a script has written to that file, if it has."""
+def write_report(
+    env: Environment,
+    outcome: Outcome,
+    samples: Sequence[Sample],
+    distribution: str,
+    mask: Callable[[str], str],
+) -> None:
+    """Writes it whole or not at all. Nothing here may change the outcome."""
+    path = os.path.join(env.report_dir, f"{env.current_host}.json")
     try:
-        with open(path, encoding="utf-8", errors="replace", newline="") as file:
-            text = file.read(1 << 20)
-    except OSError:
-        return ""
-    return text if text.strip() else ""
+        built = build_report(
+            env,
+            outcome,
+            samples,
+            distribution=distribution,
+            memory_limit=memory_limit(),
+            now=time.time(),
+        )
+        os.makedirs(env.report_dir, exist_ok=True)
+        with open(f"{path}.part", "w") as file:
+            file.write(encode(built, mask))
+        os.replace(f"{path}.part", path)
+    except Exception as error:
+        log.warning("The report could not be written to %s: %s", path, error)
+        with contextlib.suppress(OSError):
+            os.unlink(f"{path}.part")
 
 
 def build_report(

@@ -157,3 +157,13 @@ def format_chain(chain: Sequence[Error]) -> str:
 def _unescape(text: str) -> str:
     escape = r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U000[0-9a-f]{5})"
     return re.sub(escape, lambda match: chr(int(match[1][1:], 16)), text)
+
+
+def read_own_reason(path: str) -> str:
+    """The failure reason that a script has written to that file, if it has."""
+    try:
+        with open(path, encoding="utf-8", errors="replace", newline="") as file:
+            text = file.read(1 << 20)
+    except OSError:
+        return ""
+    return text if text.strip() else ""

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import threading
 import time
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Callable, Iterable, Mapping, Sequence
 
 from trainlaunch.host.attempt import Child
@@ -21,20 +21,19 @@ from trainlaunch.host.interface import (
     Purpose,
 )
 from trainlaunch.host.output import Output
-from trainlaunch.host.survey import Surveyor
 from trainlaunch.host.variables import Variables
 from trainlaunch.model.errors import LaunchError
 from trainlaunch.model.facts import Exit
 from trainlaunch.model.hyperparameters import unpassable
 from trainlaunch.model.outcome import Failure, Kind
 from trainlaunch.model.plan import Command, Plan
-from trainlaunch.system import processes
 from trainlaunch.system.relay import Relay, finish_relays
 from trainlaunch.system.spawning import Inheritance, spawn
 
 if TYPE_CHECKING:
     from trainlaunch.host.machine import RealMachine
     from trainlaunch.host.patterns import Patterns
+    from trainlaunch.host.survey import Surveyor
 
 log = logging.getLogger("trainlaunch")
 
@@ -57,9 +56,14 @@ class Children:
         self._output = Output(machine.env, self._inheritance.streams)
         self._patterns: Patterns | None = None
         self._feeds: list[Callable[[bytes], None]] = []
-        self.surveyor = Surveyor(
-            machine.env.current_host, variables.address, self.processes, self.control
-        )
+
+    @cached_property
+    def surveyor(self) -> Surveyor:
+        """Made on first use, so that the script does not wait for psutil to load."""
+        from trainlaunch.host.survey import Surveyor
+
+        address = self.variables.address
+        return Surveyor(self._env.current_host, address, self.processes, self.control)
 
     def spawn(self, child: Child) -> int:
         command, inheritance, descriptors = child.command, self._inheritance, []
@@ -99,6 +103,8 @@ class Children:
         finally:
             for descriptor in descriptors:
                 os.close(descriptor)
+        # Now, while it starts: by the time of a stop, no descriptor may be left for an import.
+        _ = self.surveyor
         return process.pid
 
     def script_relays(self) -> list[Relay]:
@@ -144,7 +150,7 @@ class Children:
             child.kill()
         if self._patterns:
             self._patterns.close()
-        processes.sweep(self.variables.address, adopter)
+        self.surveyor.sweep(adopter)
         self.control.close()
         self.variables.close()
         if lost := finish_relays(_relays(self.processes.values()), patient=is_patient):

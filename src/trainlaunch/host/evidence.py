@@ -18,8 +18,8 @@ from typing import TYPE_CHECKING, Callable, Iterator, Sequence
 from trainlaunch.diagnosis import ray_errors, tracebacks
 from trainlaunch.diagnosis.hints import Situation, full_disk, hint_for, hints_with, memory_line
 from trainlaunch.diagnosis.main_work import looks_like_a_model
-from trainlaunch.diagnosis.report import read_own_reason
 from trainlaunch.diagnosis.signatures import doubt_of, signs_of
+from trainlaunch.diagnosis.tracebacks import read_own_reason
 from trainlaunch.diagnosis.wording import outline
 from trainlaunch.host.exits import appraised, with_children
 from trainlaunch.host.interface import (

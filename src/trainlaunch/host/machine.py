@@ -20,12 +20,9 @@ from trainlaunch.host.lifecycle import Lifecycle
 from trainlaunch.host.sampler import Sampler
 from trainlaunch.inject import procfs
 from trainlaunch.model.outcome import Failure, Outcome
-from trainlaunch.system import processes
 from trainlaunch.system.spawning import run_beside
 
 if TYPE_CHECKING:
-    import psutil
-
     from trainlaunch.cluster.link import CoordinatorLine, Deliver
     from trainlaunch.cluster.messages import Inspect, Member, ToCoordinator
     from trainlaunch.diagnosis.stacks import Inspection
@@ -124,7 +121,7 @@ class RealMachine:
         self._preparation: Preparation | None = None
         self._current: Children | None = None
         #: For each open ``await_exit``: the processes that are left, and the statuses so far.
-        self._waits: dict[Callable[..., None], tuple[list[psutil.Process], dict[int, int]]] = {}
+        self._waits: dict[Callable[..., None], tuple[set[int], dict[int, int]]] = {}
         self._is_stopping = False
         self.link = join(partial(self.post, self.lifecycle.on_message))
 
@@ -178,11 +175,12 @@ class RealMachine:
         log.info("Waiting for %s (%d s so far)", awaited, seconds)
 
     def log_silence(self, seconds: float) -> None:
-        addresses = [children.variables.address for children in self._all_children()]
+        surveyors = [children.surveyor for children in self._all_children()]
 
         def measure() -> None:
-            found = [process for address in addresses for process in processes.marked(address)]
-            cores, memory = processes.usage(found)
+            from trainlaunch.system.processes import usage
+
+            cores, memory = usage([process for one in surveyors for process in one.marked()])
             log.info(
                 "No output for %d s. The job's processes here use %d%% of a core and %d MB of "
                 "memory",
@@ -260,36 +258,32 @@ class RealMachine:
     def survey(
         self, pythons: Sequence[Watched], signal: int, then: Callable[[Sequence[Process]], None]
     ) -> None:
-        children = self._children
+        surveyor = self._children.surveyor
 
         def roots(error: BaseException) -> Sequence[Process]:
             # A stop must arrive even if the processes cannot be looked at.
             log.warning("The job's processes could not be listed: %r", error)
-            return children.surveyor.roots()
+            return surveyor.roots()
 
-        self._beside("survey", lambda: children.surveyor.survey(pythons, signal), then, roots)
+        self._beside("survey", partial(surveyor.survey, pythons, signal), then, roots)
 
     def signal(self, pids: frozenset[int], number: int) -> None:
         self._is_stopping |= number != signal.SIGKILL
-        processes.send_signal(processes.parents_first(self._known(pids)), number)
+        self._children.surveyor.signal(pids, number)
 
     def await_exit(self, pids: frozenset[int], then: Callable[[Mapping[int, int]], None]) -> None:
-        self._waits[then] = self._known(pids), {}
+        self._waits[then] = set(pids), {}
         self._poll_waits()
-
-    def _known(self, pids: frozenset[int]) -> list[psutil.Process]:
-        return [self._children.surveyor.known[pid] for pid in pids]
 
     def _poll_waits(self) -> None:
         """Checks on the awaited processes. It takes no thread: the script may have them all."""
-        waits = self._waits
-        for then, (left, statuses) in list(waits.items()):
-            for process in [process for process in left if not processes.is_alive(process)]:
-                left.remove(process)
-                if (status := procfs.exit_status(process.pid)) is not None:
-                    statuses[process.pid] = status
+        for then, (left, statuses) in list(self._waits.items()):
+            for pid in self._children.surveyor.ended(left):
+                left.remove(pid)
+                if (status := procfs.exit_status(pid)) is not None:
+                    statuses[pid] = status
             if not left:
-                del waits[then]
+                del self._waits[then]
                 self._children.control.catch_up()
                 self.post(then, statuses)
 

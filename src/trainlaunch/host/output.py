@@ -10,14 +10,12 @@ import threading
 from functools import partial
 from typing import Iterable, Sequence
 
-from trainlaunch.diagnosis.report import own_folder
 from trainlaunch.host.attempt import Child
 from trainlaunch.host.interface import (
     SCRIPTS,
 )
 from trainlaunch.inject.lines import RANK_TAG, Lines
 from trainlaunch.model.environment import Environment
-from trainlaunch.system.bars import Bars
 from trainlaunch.system.relay import STDERR, STDOUT, Bytes, Outlet, Sink, WholeLines, tagged
 
 log = logging.getLogger("trainlaunch")
@@ -55,6 +53,8 @@ class Output:
         else:
             write = partial(self._write, sink, tag, rank)
         if is_script and settings.progress_bar_interval:
+            from trainlaunch.system.bars import Bars
+
             return WholeLines(Bars(settings.progress_bar_interval), write)
         # Whole lines matter only where several processes share the log.
         if child.tag is None and not tag and not (is_script and settings.log_ranks):
@@ -87,7 +87,7 @@ class Output:
         if not logged or any(rank in span for span in logged):
             _write_tagged(sink, tag, lines)
         else:
-            path = os.path.join(own_folder(self._env), f"rank-{rank}.log")
+            path = os.path.join(self._env.report_dir, f"rank-{rank}.log")
             self._files.setdefault(rank, _RankFile(path)).write(lines)
 
 

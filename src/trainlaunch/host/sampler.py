@@ -7,12 +7,9 @@ import contextlib
 import logging
 import os
 import shutil
-import tempfile
 import threading
 import time
-from typing import Callable, Mapping
-
-import psutil
+from typing import TYPE_CHECKING, Callable, Mapping
 
 from trainlaunch.host.table import ProcessTable
 from trainlaunch.inject import procfs
@@ -21,6 +18,9 @@ from trainlaunch.model.facts import Process
 from trainlaunch.model.plan import Command
 from trainlaunch.model.samples import Sample, Series
 from trainlaunch.system.hardware import oom_kills, read_gpus
+
+if TYPE_CHECKING:
+    import psutil
 
 log = logging.getLogger("trainlaunch")
 
@@ -80,6 +80,8 @@ class Sampler:
         return dict(found)
 
     def _read_disks(self, found: dict[str, tuple[int, int]]) -> None:
+        import tempfile
+
         env, devices = self._env, set()
         folders = env.model_dir, env.checkpoint_dir, env.output_data_dir
         for folder in ("/dev/shm", *folders, tempfile.gettempdir()):
@@ -126,6 +128,8 @@ class Sampler:
 
     def _read_tasks(self, seconds: float) -> tuple[dict[str, float], dict[str, float]]:
         """The cores and the memory of each task. A rank of the script's own counts by itself."""
+        import psutil
+
         seen, usage = {}, {}
         for process in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.Error), process.oneshot():
@@ -152,6 +156,8 @@ class Sampler:
 
 def _describe(process: psutil.Process) -> Process:
     """As much as the table needs to tell which rank it works for."""
+    import psutil
+
     variables: Mapping[str, str] = {}
     with contextlib.suppress(OSError, psutil.AccessDenied):
         variables = process.environ()

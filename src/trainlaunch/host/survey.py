@@ -1,4 +1,4 @@
-"""Looks at the processes below this host's children, through /proc and through their watchers."""
+"""Finds the processes below this host's children, by /proc and their watchers; signals them."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ from trainlaunch.host.table import ProcessTable
 from trainlaunch.inject import CHILD_VARIABLE, JOB_VARIABLE, procfs
 from trainlaunch.inject.control import PythonState
 from trainlaunch.model.facts import NATIVE, UNSEEN, Process, Role
+from trainlaunch.system.processes import is_alive, marked, parents_first, send_signal, sweep
 
 if TYPE_CHECKING:
     from trainlaunch.host.children import ChildProcess
@@ -42,18 +43,32 @@ class Surveyor:
         self._host, self._address = host, address
         self._children, self._control = children, control
         #: Every process found so far. psutil notices if an id goes to another process later.
-        self.known: dict[int, psutil.Process] = {}
+        self._known: dict[int, psutil.Process] = {}
 
     def survey(self, pythons: Sequence[Watched], number: int) -> list[Process]:
         """Describes every process, with its handler for that signal."""
         return self._describe_all(pythons, self._ask(pythons, _STATE_SECONDS), number)
+
+    def signal(self, pids: Iterable[int], number: int) -> None:
+        """Signals processes that a survey has found, parents first."""
+        send_signal(parents_first(self._known[pid] for pid in pids), number)
+
+    def ended(self, pids: Iterable[int]) -> list[int]:
+        """Those of the processes that a survey has found which have since ended."""
+        return [pid for pid in pids if not is_alive(self._known[pid])]
+
+    def marked(self) -> list[psutil.Process]:
+        return marked(self._address)
+
+    def sweep(self, adopter: int | None) -> None:
+        sweep(self._address, adopter)
 
     def roots(self) -> list[Process]:
         """The children alone, for when a survey has failed."""
         found = []
         for key, child in dict(self._children).items():
             with contextlib.suppress(psutil.Error):
-                self.known[child.pid] = psutil.Process(child.pid)
+                self._known[child.pid] = psutil.Process(child.pid)
                 found.append(Process(child.pid, os.getpid(), child.command.name, child=key))
         return found
 
@@ -103,7 +118,7 @@ class Surveyor:
         found = []
         for pid, child in self._members(watched.values()).items():
             with contextlib.suppress(psutil.Error):
-                seen = Process(**(procfs.describe(pid) or _without_procfs(self.known[pid])))
+                seen = Process(**(procfs.describe(pid) or _without_procfs(self._known[pid])))
                 process = _with_state(seen, watched.get(pid), states.get(pid), number)
                 descriptors = [0, *range(3, 10)] if process.is_shell else [0]
                 found.append(
@@ -145,7 +160,7 @@ class Surveyor:
                 if pid not in owners:
                     owners[pid] = owners[parent]
                     pending.append(pid)
-        self.known.update({pid: everyone[pid] for pid in owners if pid in everyone})
+        self._known.update({pid: everyone[pid] for pid in owners if pid in everyone})
         return {pid: child for pid, child in owners.items() if pid in everyone}
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import os
 import shutil
-import tempfile
 from typing import Mapping, Sequence
 
 from trainlaunch import inject
@@ -173,6 +172,8 @@ class _Overflow:
             shutil.rmtree(self._directory, ignore_errors=True)
 
     def _write(self, value: str) -> str:
+        import tempfile
+
         self._directory = self._directory or tempfile.mkdtemp(prefix="trainlaunch-")
         path = os.path.join(self._directory, str(len(self._files)))
         with open(path, "w", encoding="utf-8", errors="replace", newline="") as file:

@@ -51,7 +51,7 @@ _FORKS_WORTH_WATCHING = (
 )
 
 
-class _Connection(_socket.socket):
+class _ControlConnection(_socket.socket):
     """A socket to a launcher, which stays open until the process has gone.
 
     The program may close our descriptor and get its number for a file, so each use checks it.
@@ -108,7 +108,7 @@ class _Watch:
         self.main_thread = threading.main_thread().ident if threading else _thread.get_ident()
         #: It is a fork of a rank, and so only seems to be a member of that rank's collective.
         self.inherited_group = inherited_group
-        self.connection: _Connection | None = None
+        self.connection: _ControlConnection | None = None
         self.has_finished = False
         self.crash_file: Callable[[], object] = lambda: None
 
@@ -118,7 +118,7 @@ class _Watch:
         # A filter that we do not know may kill the process for opening a socket.
         if procfs.sandbox() != _LAUNCHERS_SANDBOX:
             raise PermissionError
-        connection = self.connection = _Connection(_VARIABLES[JOB_VARIABLE])
+        connection = self.connection = _ControlConnection(_VARIABLES[JOB_VARIABLE])
         answers = is_active and self._start_thread(connection)
         lineage = procfs.lineage(int(_LAUNCHER))
         lineage[0].update(describe.identity(self.inherited_group, process), is_watched=True)
@@ -158,7 +158,7 @@ class _Watch:
     def ending(self, error: BaseException) -> control.PythonFinished:
         return describe.ending(error, self.inherited_group)
 
-    def _start_thread(self, connection: _Connection) -> bool:
+    def _start_thread(self, connection: _ControlConnection) -> bool:
         # gevent and eventlet put a greenlet in a thread's place, which would block the program.
         is_real = not hasattr(_thread.start_new_thread, "__code__")
         if not is_real or procfs.address_space_limit() < _ROOM_FOR_A_THREAD:
@@ -176,7 +176,7 @@ class _Watch:
         # Python 3.15 prints no frames for a crash while any thread has yet to begin.
         return starting.acquire(timeout=5)
 
-    def _answer(self, connection: _Connection, starting: _thread.LockType) -> None:
+    def _answer(self, connection: _ControlConnection, starting: _thread.LockType) -> None:
         """Holding the GIL, a thread can read every stack without a race, and interrupts no call."""
         starting.release()
         try:

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import logging
 import os
-import time
 from functools import partial
 from typing import TYPE_CHECKING
 
-from trainlaunch.diagnosis import report
 from trainlaunch.diagnosis.masking import Masker, masker
-from trainlaunch.diagnosis.report import own_folder
 from trainlaunch.job.job import Job
 from trainlaunch.job.narration import (
     Advice,
@@ -23,13 +21,12 @@ from trainlaunch.job.narration import (
 from trainlaunch.job.preparation import Parts
 from trainlaunch.model.environment import Environment
 from trainlaunch.model.errors import LaunchError
-from trainlaunch.model.events import Event
+from trainlaunch.model.events import Event, TasksStarted
 from trainlaunch.model.outcome import Failure, Kind, Outcome, signal_name
 from trainlaunch.platforms.base import Platform
 from trainlaunch.platforms.registry import detect
 from trainlaunch.runners.base import Runner
 from trainlaunch.system import signals
-from trainlaunch.system.hardware import memory_limit
 from trainlaunch.system.logs import BackgroundLog
 from trainlaunch.system.spawning import raise_file_limit
 
@@ -61,7 +58,7 @@ def run_and_report(runner: Runner | None = None, *, init: int | None = None) -> 
             log.warning("%s", warning)
         job = job_for(env, runner, Parts(set_up=partial(_set_up, env, platform, syncs), init=init))
         advice = Advice(env, runner)
-        job.observers += [timeline.append, advice.observe]
+        job.observers += [timeline.append, advice.observe, _load_the_report]
         outcome = job.run()
         advice.give()
         if outcome.succeeded:
@@ -78,8 +75,10 @@ def run_and_report(runner: Runner | None = None, *, init: int | None = None) -> 
         else:
             log.info("The job succeeded%s", " after a stop" if outcome.stopped else "")
         if job and job.env.settings.report:
+            from trainlaunch.diagnosis.report import write_report
+
             outcome = outcome.replace(events=tuple(timeline))
-            _write_report(job, outcome, distribution_name(job.env, runner))
+            write_report(job.env, outcome, job.samples, distribution_name(env, runner), job.mask)
         for sync in syncs:
             sync.finish(
                 succeeded=outcome.succeeded,
@@ -128,25 +127,7 @@ def _set_up(env: Environment, platform: Platform, syncs: list[Sync]) -> None:
             syncs.append(sync)
 
 
-def _write_report(job: Job, outcome: Outcome, distribution: str) -> None:
-    """Writes the report. Nothing here may change the outcome."""
-    env = job.env
-    path = os.path.join(own_folder(env), f"{env.current_host}.json")
-    try:
-        built = report.build_report(
-            env,
-            outcome,
-            job.samples,
-            distribution=distribution,
-            memory_limit=memory_limit(),
-            now=time.time(),
-        )
-        text = report.encode(built, job.mask)
-        os.makedirs(own_folder(env), exist_ok=True)
-        with open(f"{path}.part", "w") as file:
-            file.write(text)
-        os.replace(f"{path}.part", path)
-    except Exception as error:
-        log.warning("The report could not be written to %s: %s", path, error)
-        with contextlib.suppress(OSError):
-            os.unlink(f"{path}.part")
+def _load_the_report(event: Event) -> None:
+    """Imports what only the end needs while the script runs, so that neither waits for it."""
+    if isinstance(event, TasksStarted):
+        importlib.import_module("trainlaunch.diagnosis.report")

@@ -41,7 +41,7 @@ _ADVANCE = "advance"
 
 
 @dataclass
-class _Request:
+class _LaunchOrder:
     """What the launcher must know before the first step."""
 
     env: Environment
@@ -62,7 +62,7 @@ class Caller:
 
     def __init__(self, env: Environment, tied_hosts: Sequence[str]) -> None:
         """Asks for the launch. Raises OSError if the launcher does not hear this process."""
-        request = pickle.dumps(_Request(env, tied_hosts, Inheritance.of_this_process()))
+        request = pickle.dumps(_LaunchOrder(env, tied_hosts, Inheritance.of_this_process()))
         line = control.LaunchRequested(request).encode()
         self._host = env.current_host
         self._control = control.connect(os.environ[JOB_VARIABLE])

@@ -10,7 +10,6 @@ import logging
 import os
 import shutil
 import socket
-import tempfile
 import threading
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Callable, Iterator, Protocol, Sequence
@@ -106,6 +105,8 @@ def preview(env: Environment, runner: Runner, parts: Parts) -> tuple[list[Comman
     with contextlib.ExitStack() as stack:
         code, fetching = env.code_dir, _fetch_step(env)
         if fetching:
+            import tempfile
+
             from trainlaunch.staging.fetch import fetch
 
             code = stack.enter_context(tempfile.TemporaryDirectory())

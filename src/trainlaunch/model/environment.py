@@ -13,6 +13,8 @@ from trainlaunch.model.platform import Conventions, Network, Options, TrainingMo
 from trainlaunch.model.record import Record
 from trainlaunch.model.settings import Settings
 
+#: Where the reports are, in the job's output data.
+REPORT_FOLDER = "trainlaunch"
 _USUAL_FOLDERS = {
     "code_dir": "code",
     "model_dir": "model",
@@ -129,6 +131,11 @@ class Environment(Record):
     @property
     def output_intermediate_dir(self) -> str:
         return os.path.join(self.output_dir, "intermediate")
+
+    @property
+    def report_dir(self) -> str:
+        """The folder for the report, and for the output of ranks that are not logged."""
+        return os.path.join(self.output_data_dir, REPORT_FOLDER)
 
     @property
     def hyperparameters(self) -> dict[str, Any]:

@@ -14,8 +14,6 @@ from trainlaunch.model.samples import Sample
 
 FORMAT_VERSION = 1
 SIZE_LIMIT = 4_900_000
-#: Where the reports are, in the job's output data.
-FOLDER = "trainlaunch"
 STAGES = {"Waiting": ("wait",), "Set-up": ("fetch", "install"), "Running": ("run", "stop")}
 # For the keys that a report of version 1 may lack.
 _OPTIONAL = {"optional": True}

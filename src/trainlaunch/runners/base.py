@@ -47,7 +47,7 @@ class Facts(Record):
     private_dir: str = ""
     leader_address: str = ""
     bucket_region: str = ""
-    #: An EFA or another RDMA device.
+    #: The host has an RDMA device.
     has_fabric: bool = False
     #: The launcher fills this in: an earlier attempt has failed.
     is_restart: bool = False

@@ -17,21 +17,22 @@ _SUFFIXES = (".tar.gz", ".tgz", ".tar", ".tar.bz2", ".tar.xz", ".zip")
 _ZIP_NAME_IS_UTF8, _ZIP_MADE_ON_WINDOWS = 0x800, 0
 
 
-def unpack(path: str, name: str, folder: Folder) -> None:
+def unpack(file: IO[bytes], name: str, folder: Folder) -> None:
     """Unpacks an archive, or copies any other file as ``name``.
 
     The content decides, because the SDK calls any upload sourcedir.tar.gz.
     """
     try:
         # In this order: a tar whose last member is a zip passes for one.
-        if tarfile.is_tarfile(path):
-            _untar(path, folder)
-        elif zipfile.is_zipfile(path):
-            _unzip(path, folder)
+        if _is_tar(file):
+            _untar(file, folder)
+        elif zipfile.is_zipfile(file):
+            _unzip(file, folder)
         elif name.endswith(_SUFFIXES):
             raise ValueError("neither a tar nor a zip file")
         elif target := folder.add_file(name):
-            shutil.copyfile(path, target)
+            file.seek(0)
+            _fill(target, file)
     except Exception as error:
         # Each decompressor has errors of its own. Only the disk's have an errno.
         if isinstance(error, LaunchError) or getattr(error, "errno", None):
@@ -55,8 +56,18 @@ class StrictMember(tarfile.TarInfo):
             raise tarfile.ReadError(str(error)) from error
 
 
-def _untar(path: str, folder: Folder) -> None:
-    with tarfile.open(path, tarinfo=StrictMember) as tar:
+def _is_tar(file: IO[bytes]) -> bool:
+    try:
+        tarfile.open(fileobj=file).close()
+    except tarfile.TarError:
+        return False
+    finally:
+        file.seek(0)
+    return True
+
+
+def _untar(file: IO[bytes], folder: Folder) -> None:
+    with tarfile.open(fileobj=file, tarinfo=StrictMember) as tar:
         for member in tar:
             folder.budget.spend(member.size)
             if member.isdir():
@@ -78,8 +89,8 @@ def _untar(path: str, folder: Folder) -> None:
                 raise tarfile.ReadError("there is more after its end mark")
 
 
-def _unzip(path: str, folder: Folder) -> None:
-    with zipfile.ZipFile(path) as archive:
+def _unzip(file: IO[bytes], folder: Folder) -> None:
+    with zipfile.ZipFile(file) as archive:
         members = archive.infolist()
         folder.budget.spend(sum(member.file_size for member in members), len(members))
         for member in members:
@@ -96,7 +107,7 @@ def _unzip(path: str, folder: Folder) -> None:
 def _fill(path: str, content: IO[bytes]) -> None:
     # Not "wb": ext4 would flush the truncated file to the disk at its close.
     with open(path, "ab") as file:
-        shutil.copyfileobj(content, file)
+        shutil.copyfileobj(content, file, 1 << 20)
 
 
 def _zip_name(member: zipfile.ZipInfo) -> str:

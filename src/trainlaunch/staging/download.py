@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
 import logging
+import os
+import tempfile
 import textwrap
 import threading
 import time
-from typing import Callable, Mapping, TypeVar, cast
+from concurrent.futures import ThreadPoolExecutor
+from typing import IO, Any, Callable, Iterator, Mapping, TypeVar, cast
 
 from botocore.exceptions import ClientError
 from retrying import Retrying
@@ -27,6 +32,74 @@ _REMEDIES = {
 }
 
 
+class _ArrivingFile(io.RawIOBase):
+    """A file that is read while its parts arrive in any order. A read waits for its bytes."""
+
+    def __init__(self, descriptor: int, size: int) -> None:
+        self._descriptor, self._size, self._position = descriptor, size, 0
+        #: All is there up to this offset. Each later part's end is kept under its start.
+        self._whole = 0
+        self._later: dict[int, int] = {}
+        self._changed = threading.Condition()
+        self._is_over = False
+
+    def put(self, offset: int, data: bytes) -> None:
+        view = memoryview(data)
+        while view:
+            view = view[os.pwrite(self._descriptor, view, offset + len(data) - len(view)) :]
+        with self._changed:
+            self._later[offset] = max(offset + len(data), self._later.get(offset, 0))
+            for start in sorted(self._later):
+                if start <= self._whole:
+                    self._whole = max(self._whole, self._later.pop(start))
+            self._changed.notify_all()
+
+    def end(self) -> None:
+        """Nothing more will arrive."""
+        with self._changed:
+            self._is_over = True
+            self._changed.notify_all()
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._size)[whence]
+        if position < 0:
+            raise OSError("there is nothing before the file's start")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        with self._changed:
+            self._changed.wait_for(lambda: self._whole > self._position or self._is_over)
+            count = max(0, min(len(buffer), self._whole - self._position))
+        data = os.pread(self._descriptor, count, self._position)
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+
+class _PartWriter:
+    """What boto3 takes for a file, to which it writes each part at its place."""
+
+    def __init__(self, file: _ArrivingFile) -> None:
+        self._file, self._offset = file, 0
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int) -> None:
+        self._offset = offset
+
+    def write(self, data: bytes) -> None:
+        self._file.put(self._offset, data)
+        self._offset += len(data)
+
+
 class Download:
     """The download of one address, which rides out outages and reports its progress."""
 
@@ -45,6 +118,19 @@ class Download:
             self._size = found.size
             Budget().spend(found.size)
         return found
+
+    @contextlib.contextmanager
+    def reading(self, stored: s3.Object, scratch: str) -> Iterator[IO[bytes]]:
+        """Gives the object as a file at once, so that it can be unpacked while it arrives."""
+        with tempfile.TemporaryFile(dir=scratch) as disk, ThreadPoolExecutor(1, "fetch") as pool:
+            file = _ArrivingFile(disk.fileno(), stored.size)
+            saved = pool.submit(self.save, {stored.uri: _PartWriter(file)})
+            saved.add_done_callback(lambda _: file.end())
+            try:
+                yield io.BufferedReader(file, 1 << 20)
+            finally:
+                # If the download has failed, that is why the archive has seemed cut short.
+                saved.result()
 
     def save_prefix(self, folder: Folder) -> None:
         prefix = f"s3://{self._bucket}/{self._key}".rstrip("/") + "/"

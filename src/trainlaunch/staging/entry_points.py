@@ -10,7 +10,6 @@ import unicodedata
 from codecs import BOM_UTF8
 from importlib.machinery import PathFinder
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from trainlaunch import inject
@@ -160,9 +159,9 @@ def _missing(name: str, directory: str) -> LaunchError:
 
 
 def is_package(directory: str) -> bool:
-    if Path(directory, "setup.py").is_file():
+    if os.path.isfile(os.path.join(directory, "setup.py")):
         return True
-    if not Path(directory, "pyproject.toml").is_file():
+    if not os.path.isfile(os.path.join(directory, "pyproject.toml")):
         return False
     tables = read_pyproject(directory)
     if tables is None:
@@ -174,7 +173,7 @@ def is_package(directory: str) -> bool:
         return False
     if "project" in tables or "name" in poetry or "metadata" in flit:
         return True
-    return "build-system" in tables and Path(directory, "setup.cfg").is_file()
+    return "build-system" in tables and os.path.isfile(os.path.join(directory, "setup.cfg"))
 
 
 def read_pyproject(directory: str) -> dict[str, Any] | None:
@@ -184,6 +183,7 @@ def read_pyproject(directory: str) -> dict[str, Any] | None:
             import tomllib
         else:
             import tomli as tomllib
-        return tomllib.loads(Path(directory, "pyproject.toml").read_text("utf-8-sig"))
+        with open(os.path.join(directory, "pyproject.toml"), encoding="utf-8-sig") as file:
+            return tomllib.loads(file.read())
     except (ImportError, OSError, ValueError):
         return None

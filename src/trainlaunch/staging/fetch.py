@@ -29,7 +29,8 @@ def fetch(source: str, directory: str, region: str | None = None) -> None:
                 _copy(os.path.abspath(path), directory, folder)
             elif os.path.exists(path):
                 Budget().spend(os.path.getsize(path))
-                archive.unpack(path, os.path.basename(path), folder)
+                with open(path, "rb") as file:
+                    archive.unpack(file, os.path.basename(path), folder)
             else:
                 raise LaunchError(
                     "it does not exist. Give an S3 address, a directory, an archive or a file"
@@ -41,10 +42,10 @@ def fetch(source: str, directory: str, region: str | None = None) -> None:
 def _from_s3(uri: str, folder: Folder, region: str | None) -> None:
     from trainlaunch.staging.download import Download
 
-    download, path = Download(uri, region), os.path.join(folder.scratch, "download")
+    download = Download(uri, region)
     if found := download.find_object():
-        download.save({found.uri: path})
-        archive.unpack(path, os.path.basename(uri), folder)
+        with download.reading(found, folder.scratch) as file:
+            archive.unpack(file, os.path.basename(uri), folder)
     else:
         download.save_prefix(folder)
 

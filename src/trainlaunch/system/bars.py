@@ -14,7 +14,7 @@ _TQDM = re.compile(rb"\[\d[\d:]*[<,][^\]]{0,500}\]+ *")
 
 
 @dataclass
-class _Bar:
+class _ProgressBar:
     """One bar's latest state, the state last shown, and when the next may be."""
 
     latest: bytes = b""
@@ -27,7 +27,7 @@ class Bars:
 
     def __init__(self, interval: float) -> None:
         self._interval = interval
-        self._bars: dict[tuple[bytes, int], _Bar] = {}
+        self._bars: dict[tuple[bytes, int], _ProgressBar] = {}
         self._partial = b""
         self._follows_redraw = self._has_nested = False
         self._lines: list[bytes] = []
@@ -90,9 +90,11 @@ class Bars:
             else:
                 self._lines.append(text + b"\n")
 
-    def _bar(self, text: bytes) -> _Bar:
+    def _bar(self, text: bytes) -> _ProgressBar:
         tag = RANK_TAG.match(text)
-        return self._bars.setdefault((tag[0] if tag else b"", min(text.count(_UP), 9)), _Bar())
+        return self._bars.setdefault(
+            (tag[0] if tag else b"", min(text.count(_UP), 9)), _ProgressBar()
+        )
 
     def _redraw(self, text: bytes) -> None:
         if state := _clean(text):
@@ -103,7 +105,7 @@ class Bars:
                 self._show(bar)
             bar.latest = state
 
-    def _show(self, bar: _Bar) -> None:
+    def _show(self, bar: _ProgressBar) -> None:
         if bar.latest != bar.shown:
             bar.shown, bar.due = bar.latest, self._now + self._interval
             self._lines.append(bar.latest + b"\n")

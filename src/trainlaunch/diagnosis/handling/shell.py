@@ -21,7 +21,7 @@ _BOOKKEEPING = r"\w+=|(echo|trap|done|fi|)$"
 
 
 @dataclass
-class _Command:
+class _ShellCommand:
     """A simple command, with the keywords before it and the operator after it."""
 
     keywords: list[str]
@@ -145,12 +145,12 @@ class ShellScript:
             return Handling.DETACHED
         return Handling.UNKNOWN if awaiting.words[1:] else Handling.IGNORED
 
-    def _tests_a_function(self, command: _Command) -> bool:
+    def _tests_a_function(self, command: _ShellCommand) -> bool:
         is_condition = bool(_CONDITIONS.intersection(command.keywords)) and command.name != "["
         reads_status = bool(command.groups) and "$?" in " ".join(command.words)
         return reads_status or (is_condition and self._is_grouped(command))
 
-    def _is_grouped(self, command: _Command) -> bool:
+    def _is_grouped(self, command: _ShellCommand) -> bool:
         return command.name in self._functions or bool(command.groups)
 
     def _is_set(self, option: str, index: int) -> bool:
@@ -163,9 +163,9 @@ class ShellScript:
         return is_set
 
 
-def _split_commands(text: str) -> Iterator[_Command]:
+def _split_commands(text: str) -> Iterator[_ShellCommand]:
     groups: list[str] = []
-    command, previous = _Command([], [], []), None
+    command, previous = _ShellCommand([], [], []), None
     for token in _TOKEN.findall(text.replace("\\\n", " ") + "\n"):
         is_closing = token == ")" or (token == "}" and not command.words)
         if token.startswith("#"):
@@ -174,7 +174,7 @@ def _split_commands(text: str) -> Iterator[_Command]:
             if command.words:
                 yield (previous := command)
             groups.append(token)
-            command = _Command([] if command.words else command.keywords, [], list(groups))
+            command = _ShellCommand([] if command.words else command.keywords, [], list(groups))
         elif is_closing or token in (";", "\n", "&", "&&", "||", "|", "|&"):
             operator = ";" if is_closing or token == "\n" else token.replace("|&", "|")
             if command.words:
@@ -184,7 +184,7 @@ def _split_commands(text: str) -> Iterator[_Command]:
                 # It follows a group, and stands for that group's last command.
                 previous.operator = operator
             del groups[len(groups) - is_closing :]
-            command = _Command([], [], list(groups))
+            command = _ShellCommand([], [], list(groups))
         elif token in _KEYWORDS and not command.words:
             command.keywords.append(token)
         else:

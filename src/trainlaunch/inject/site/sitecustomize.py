@@ -22,7 +22,7 @@ _FRAMEWORKS = frozenset(
 )
 
 
-class _Trigger:
+class _Loader:
     """Loads the watcher when it is needed. As a finder on ``sys.meta_path``, it finds nothing."""
 
     watcher = None
@@ -110,20 +110,20 @@ def _begin():
     had_atexit = "atexit" in sys.modules
     import atexit
 
-    trigger = _Trigger()
+    loader = _Loader()
     # The first to be registered is the last to run.
-    atexit.register(trigger.at_exit)
+    atexit.register(loader.at_exit)
     # Before Python 3.10, a second import would discard the handlers.
     if sys.version_info >= (3, 10) and not had_atexit:
         del sys.modules["atexit"]
-    sys.meta_path.insert(0, trigger)
+    sys.meta_path.insert(0, loader)
     if "TRAINLAUNCH_TAGGED" in os.environ:
         _load("tags").start_if_new_rank()
     if _is_program_or_rank():
-        trigger.call("start")
+        loader.call("start")
     elif sys.excepthook is _EXCEPTHOOK:
         # Libraries compare the two, to see whether the program has a hook of its own.
-        sys.excepthook = sys.__excepthook__ = trigger.excepthook
+        sys.excepthook = sys.__excepthook__ = loader.excepthook
 
 
 if _SITE + os.sep in sys.path:

@@ -7,7 +7,7 @@ import logging
 import os
 from typing import Callable
 
-from trainlaunch.diagnosis.report import read_own_reason
+from trainlaunch.diagnosis.tracebacks import read_own_reason
 from trainlaunch.model.errors import LaunchError
 from trainlaunch.model.outcome import Failure, Kind
 

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Mapping, Sequence
 
 from trainlaunch.diagnosis.masking import Masker
+from trainlaunch.model.environment import REPORT_FOLDER
 from trainlaunch.model.events import CrashTolerated
 from trainlaunch.model.outcome import exit_code
-from trainlaunch.model.report import FOLDER
 from trainlaunch.platforms.sagemaker.results import LONGEST_REASON
 from trainlaunch.tools.local import metrics, workspace
 from trainlaunch.tools.local.control import Controller
@@ -78,7 +78,9 @@ class Summary:
 
     def _reports(self) -> list[str]:
         return sorted(
-            glob.glob(os.path.join(glob.escape(self._output), workspace.DATA, FOLDER, "*.json"))
+            glob.glob(
+                os.path.join(glob.escape(self._output), workspace.DATA, REPORT_FOLDER, "*.json")
+            )
         )
 
     def _tolerated_crashes(self) -> list[str]:

@@ -12,8 +12,9 @@ import tarfile
 import zlib
 from typing import IO, Any, Callable, ContextManager, Iterator, Protocol, cast
 
+from trainlaunch.model.environment import REPORT_FOLDER
 from trainlaunch.model.errors import LaunchError, size_in_words
-from trainlaunch.model.report import FOLDER, Report
+from trainlaunch.model.report import Report
 from trainlaunch.staging.archive import StrictMember
 from trainlaunch.system.s3 import Reader, explained
 from trainlaunch.tools.local.cache import progress
@@ -25,7 +26,7 @@ log = logging.getLogger("trainlaunch")
 # unpacked archive, for the SDK's local mode, and for a job whose output is not compressed.
 # A deeper search would find the reports of earlier runs, or of jobs whose output this one copied.
 _PARENTS = ("output/data/", "", "data/", "output/", "output/output/")
-_FOLDERS = tuple(f"{parent}{FOLDER}/" for parent in _PARENTS)
+_FOLDERS = tuple(f"{parent}{REPORT_FOLDER}/" for parent in _PARENTS)
 _ARCHIVES = ("output.tar.gz", "output/output.tar.gz")
 _LARGE = 100e6
 _BLOCK = 1 << 16
@@ -66,7 +67,7 @@ class _Store(Protocol):
 
 def find_reports(location: str, region: str | None = None) -> Findings:
     """``location`` is a path or an S3 address."""
-    store: _Store = _Bucket(region) if location.startswith("s3://") else _Disk()
+    store: _Store = _S3Store(region) if location.startswith("s3://") else _DiskStore()
     findings, top = Findings(), location.rstrip("/") + "/"
     if store.size(location) is not None:
         _read(store, location, findings)
@@ -147,7 +148,7 @@ class _Counted(io.RawIOBase):
         return len(data)
 
 
-class _Disk:
+class _DiskStore:
     """A store on this machine's disk."""
 
     def size(self, path: str) -> int | None:
@@ -161,7 +162,7 @@ class _Disk:
         return open(path, "rb")
 
 
-class _Bucket:
+class _S3Store:
     """A store in S3."""
 
     def __init__(self, region: str | None) -> None:
