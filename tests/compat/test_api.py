@@ -23,10 +23,20 @@ def run(name="t.py", args=(), **options):
 """
 
 
-@pytest.fixture
-def call(solo):
+@pytest.fixture(params=["alone", "in a training module"])
+def call(solo, request, tmp_path):
     def call(code, files=None, hyperparameters=None, variables=None, python=sys.executable):
-        argv = [python, "-W", "error", "-c", PRELUDE + textwrap.dedent(code)]
+        code = PRELUDE + textwrap.dedent(code)
+        argv = [python, "-W", "error", "-c", code]
+        if request.param != "alone":
+            write_files(
+                tmp_path / "image", {"container.py": f"def main(): exec({code!r}, globals())"}
+            )
+            module = {
+                "SAGEMAKER_TRAINING_MODULE": "container:main",
+                "PYTHONPATH": str(tmp_path / "image"),
+            }
+            argv, variables = [python, "-m", "trainlaunch"], {**module, **(variables or {})}
         job = solo(files, hyperparameters).run(variables, argv)
         assert job.status == 0, job.err.text
         return job
@@ -277,6 +287,7 @@ def test_small_helpers(call):
     assert call(code).out.text.split() == ["raised", "raised", "first"]
 
 
+@pytest.mark.parametrize("call", ["alone"], indirect=True)
 def test_trainer_ends_through_the_function_that_test_suites_patch(call):
     code = """
         trainer._exit_processes = print
@@ -333,6 +344,7 @@ def test_s3_download(call, s3):
     assert call(code, variables=s3.variables).printed() == 42
 
 
+@pytest.mark.parametrize("call", ["alone"], indirect=True)
 def test_a_status_that_the_caller_throws_away_is_no_success(call):
     code = """
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)

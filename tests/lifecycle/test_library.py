@@ -70,7 +70,7 @@ def test_a_runner_that_is_passed_in_ties_the_hosts_that_it_needs(cluster):
 
 @pytest.mark.parametrize("program", [["container.py"], ["-m", "container"]])
 def test_the_manuals_runner_under_train_local(tmp_path, program):
-    (recipe,) = blocks("architecture", "python")
+    recipe = blocks("architecture", "python")[0]
     assert set(re.findall(r"trainlaunch\.(\w+)", recipe)) <= set(trainlaunch.__all__)
     script = "import os; print('copy', os.environ['COPY'], 'of', os.environ['COPIES'])"
     write_files(tmp_path, {"container.py": recipe, "code/t.py": script})

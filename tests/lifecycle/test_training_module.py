@@ -1,5 +1,7 @@
 """SAGEMAKER_TRAINING_MODULE on tied hosts, with a function that serves as AWS's containers do."""
 
+import textwrap
+
 import pytest
 
 MODULE = {"SAGEMAKER_TRAINING_MODULE": "container:main", "PYTHONPATH": "/opt/ml/code"}
@@ -107,3 +109,86 @@ def test_the_cause_of_a_script_that_outlasts_the_grace(cluster, mode, variables,
     place, _, summary = job.fails().partition(": ")
     assert place.startswith("algo-1") and summary.startswith(cause), job.logs
     assert job.outputs["algo-1"].text.count("Stopping on SIGTERM") == 1
+
+
+def container(body):
+    lines = textwrap.indent(textwrap.dedent(body), "    ")
+    return (
+        "import os, resource, sys\nfrom sagemaker_training import entry_point, errors, runner\n"
+        "def run(*args, **options):\n"
+        "    return entry_point.run('/opt/ml/code', 't.py', list(args), **options)\n"
+        f"def main():\n{lines}"
+    )
+
+
+MPI_SCRIPT = """
+    import json, sys
+    from mpi4py import MPI
+    if sys.argv[1:] == ["bad"] and MPI.COMM_WORLD.rank == 1:
+        raise KeyError("first try")
+    print("RECORD", json.dumps(MPI.COMM_WORLD.allreduce(1)))
+"""
+
+
+@pytest.mark.parametrize(
+    "given",
+    [{"sagemaker_mpi_enabled": True}, {}, {"sagemaker_launcher_tie_hosts": False}],
+    ids=["tied", "loosely tied", "not tied"],
+)
+def test_a_function_may_catch_a_failure_across_hosts_and_try_again(cluster, given):
+    body = """
+        try:
+            run("bad", runner_type=runner.MPIRunnerType)
+        except errors.ExecuteUserScriptError as error:
+            print("caught", "KeyError: 'first try'" in str(error))
+        run(runner_type=runner.MPIRunnerType)
+    """
+    job = cluster({"t.py": MPI_SCRIPT, "container.py": container(body)}, given, MODULE).start()
+    assert job.succeeds().records() == [2, 2]
+    assert job.count("caught True") == 2
+
+
+def test_the_script_is_the_launchers_child_on_the_one_link_with_one_socket(cluster):
+    script = """
+        import json, psutil
+        own = psutil.Process()
+        ports = {c.laddr.port for c in psutil.net_connections() if c.status == "LISTEN"}
+        print("RECORD", json.dumps([own.parent().name(), len(own.net_connections("unix")), [*ports - {7700}]]))
+    """
+    job = cluster({"t.py": script, "container.py": container("run()")}, DIRECT, MODULE).start()
+    assert job.succeeds().records() == [["train", 1, []]] * 2
+
+
+def test_the_script_inherits_from_the_function(cluster):
+    script = """
+        import os, resource
+        print(oct(os.umask(0)), resource.getrlimit(resource.RLIMIT_NOFILE)[0], os.environ["OWN"])
+    """
+    body = """
+        os.umask(0o27)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (321, 321))
+        os.environ["OWN"] = "set"
+        os.dup2(os.open("/opt/ml/captured", os.O_WRONLY | os.O_CREAT), 1)
+        run()
+    """
+    job = cluster({"t.py": script, "container.py": container(body)}, {}, MODULE, hosts=1).start()
+    assert job.succeeds().path("algo-1", "captured").read_text() == "0o27 321 set\n"
+
+
+def test_a_function_that_is_killed_during_its_launch_is_the_cause(cluster):
+    files = {
+        "t.py": "import time; print('up'); time.sleep(200)",
+        "container.py": container("run()"),
+    }
+    job = cluster(files, DIRECT, MODULE).start()
+    job.wait_for("up\n")
+    (function,) = job.find("algo-1", lambda process: "container:main" in process.cmdline())
+    function.kill()
+    assert job.fails().startswith("algo-1: container:main was killed by SIGKILL")
+
+
+def test_a_launch_that_another_host_never_joins_fails(cluster):
+    body = "os.environ['CURRENT_HOST'] == 'algo-2' and run()"
+    given = {**DIRECT, "sagemaker_launcher_join_timeout": 5}
+    job = cluster({"t.py": "", "container.py": container(body)}, given, MODULE).start()
+    assert "the training module on algo-1 did not start the script" in job.fails()

@@ -6,7 +6,7 @@ and a rank that has raised may never exit. There are two ways to see that end:
 
 - From the start, by a ``try`` around the whole program. A profile function waits until the
   interpreter enters the program, removes itself, and runs that same code. The command line,
-  ``__main__`` and ``sys.path`` stay the interpreter's own.
+  ``__main__`` and ``sys.path`` stay the interpreter's own. The stack has three more outer frames.
 - In a program that is already running, by what Python calls on its way out. That misses only a
   ``SystemExit`` that does not come from ``sys.exit``.
 """

@@ -9,6 +9,7 @@ from typing import Callable, ClassVar, Mapping, Sequence
 from trainlaunch.model.environment import Environment
 from trainlaunch.model.outcome import Outcome
 from trainlaunch.model.platform import Network
+from trainlaunch.model.settings import Settings, parse_settings
 from trainlaunch.runners.base import DISTRIBUTIONS, Runner, runner_for
 
 #: ``train local`` sets it to SHIFT:FOLDER for hosts that share this machine's network.
@@ -51,6 +52,10 @@ class Platform:
         Raises LaunchError for a job that cannot run.
         """
         raise NotImplementedError(f"{type(self).__name__} must define load()")
+
+    def settings(self, **defaults: object) -> Settings:
+        """For ``load``: the settings that the variables give, over the platform's defaults."""
+        return parse_settings({}, self.variables, self.distributions, defaults)
 
     def warnings(self, env: Environment) -> Sequence[str]:
         """Lines for the log about the way in which the job has been started."""
