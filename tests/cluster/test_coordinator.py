@@ -136,7 +136,7 @@ def test_with_many_places_the_crowd_and_the_loners_are_named():
 )
 def test_a_victim_of_an_early_exit_says_who_had_left(error, reason):
     coordinator = started()
-    coordinator.receive("b", m.Left("t.py", 1), 0)
+    coordinator.receive("b", m.EndedWell("t.py", 1), 0)
     coordinator.receive("a", failed("a", error, rank=0), 500)
     assert coordinator.tick(510)[0].cause.reason.startswith(reason)
 

@@ -157,7 +157,7 @@ def test_the_loop_keeps_the_life_cycles_deadlines_on_the_clock_that_it_is_given(
 def test_an_engine_that_outlasts_its_ranks_has_a_deadline(works_on):
     host = with_ranks(1, engine_works_on=works_on)
     host.exit(2)
-    assert host.hear(m.AllRanksLeft()) == host.wait(29) == []
+    assert host.hear(m.AllRanksEndedWell()) == host.wait(29) == []
     assert (m.Done(False) in host.wait(2)) != works_on
 
 

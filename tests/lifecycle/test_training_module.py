@@ -187,8 +187,63 @@ def test_a_function_that_is_killed_during_its_launch_is_the_cause(cluster):
     assert job.fails().startswith("algo-1: container:main was killed by SIGKILL")
 
 
-def test_a_launch_that_another_host_never_joins_fails(cluster):
-    body = "os.environ['CURRENT_HOST'] == 'algo-2' and run()"
-    given = {**DIRECT, "sagemaker_launcher_join_timeout": 5}
-    job = cluster({"t.py": "", "container.py": container(body)}, given, MODULE).start()
-    assert "the training module on algo-1 did not start the script" in job.fails()
+@pytest.mark.parametrize(
+    "otherwise, why",
+    [("None", "it has returned"), ("signal.pause()", "within 5 s (join_timeout)")],
+)
+def test_a_launch_that_another_host_never_joins_fails(cluster, otherwise, why):
+    body = f"import signal\nrun() if os.environ['CURRENT_HOST'] == 'algo-2' else {otherwise}"
+    given = {**DIRECT, "sagemaker_launcher_join_timeout": 5 if "5 s" in why else 900}
+    reason = cluster({"t.py": "", "container.py": container(body)}, given, MODULE).start().fails()
+    assert "the training module on algo-1 did not start the script" in reason and why in reason
+
+
+SAVER = """
+    import os, signal, sys, time
+    def save(*_):
+        print("saving")
+        while not os.path.exists("/opt/ml/go"):
+            time.sleep(0.02)
+        sys.exit(print("saved"))
+    if sys.argv[1:] == ["saves"]:
+        signal.signal(signal.SIGTERM, save)
+    print("underway")
+    time.sleep(200)
+"""
+
+
+def test_a_script_may_save_after_the_function_has_failed_of_the_stop(cluster):
+    body = "run('saves', wait=False)\nrun()"
+    job = cluster({"t.py": SAVER, "container.py": container(body)}, SERVERS, MODULE).start()
+    job.wait_for("underway", 2)
+    job.stop("algo-1")
+    job.wait_for("has ended. What it left running")
+    for name in job.names:
+        job.path(name, "go").touch()
+    assert "t.py was stopped by SIGTERM" in job.fails()
+    assert job.count("saved\n") == 2
+
+
+def test_a_script_that_the_function_has_left_running_gets_the_stop(cluster):
+    body = "run('saves', wait=os.environ['CURRENT_HOST'] == 'algo-2')"
+    job = cluster({"t.py": SAVER, "container.py": container(body)}, SERVERS, MODULE).start()
+    job.wait_for("underway")
+    job.wait_for("has ended. What it left running", hosts=["algo-1"])
+    for name in job.names:
+        job.path(name, "go").touch()
+    job.stop("algo-2")
+    assert job.succeeds().count("saved\n") == 2
+
+
+def test_a_script_that_outlives_the_job_is_killed_with_a_warning(cluster):
+    files = {"t.py": SAVER, "container.py": container("run(wait=False)")}
+    job = cluster(files, {}, MODULE, hosts=1).start().succeeds()
+    assert job.count("a script that it left running is killed") == 1
+
+
+def test_the_scripts_error_is_the_reason_behind_the_functions_own(cluster):
+    body = "try: run()\nexcept Exception as error: raise RuntimeError('wrapped') from error"
+    files = {"t.py": "raise ValueError('boom')", "container.py": container(body)}
+    job = cluster(files, {}, MODULE, hosts=1).start()
+    assert job.fails().startswith("algo-1: ValueError: boom")
+    assert job.count("RuntimeError: wrapped") == 1

@@ -6,6 +6,8 @@ import sys
 import pytest
 
 from manual import blocks
+from trainlaunch import LaunchError
+from trainlaunch.platforms.base import Platform
 
 LIST_IT = """
 from trainlaunch import main
@@ -89,3 +91,17 @@ def test_on_sagemaker_other_signals_are_logged_and_end_nothing(solo, name):
     job.err.wait_for(f"Ignoring {name}")
     job.process.terminate()
     assert job.wait().status == 0
+
+
+def test_a_stop_by_a_rule_is_no_interruption(toy):
+    job = toy(
+        "print('nan'); time.sleep(200)", {**SECRET, "SAGEMAKER_LAUNCHER_FAIL_PATTERN": "^nan"}
+    )
+    assert job.wait() == {"algo-1": 1, "algo-2": 1}
+
+
+def test_a_platforms_own_settings_are_checked():
+    assert Platform({}).settings(hang_timeout="5").hang_timeout == 5
+    assert Platform({"SAGEMAKER_LAUNCHER_STOP_GRACE": "3"}).settings(stop_grace=9).stop_grace == 3
+    with pytest.raises(LaunchError, match="Did you mean max_restarts"):
+        Platform({}).settings(max_restart=1)

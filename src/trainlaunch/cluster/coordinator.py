@@ -251,7 +251,7 @@ class Coordinator:
             self._first_failure = self._first_failure or message.first
             attempt.suspects, attempt.hosted, attempt.first_left = [], [], None
             attempt.ranks_left.clear()
-        elif isinstance(message, m.Left):
+        elif isinstance(message, m.EndedWell):
             self._left(host, message, now)
         elif isinstance(message, m.Saved):
             self._saved(host, message.processes)
@@ -277,13 +277,13 @@ class Coordinator:
             attempt.started_at = now
             self._news.append(m.Start())
 
-    def _left(self, host: str, left: m.Left, now: float) -> None:
+    def _left(self, host: str, left: m.EndedWell, now: float) -> None:
         attempt = self._attempt
         if left.world_size:
             attempt.ranks_left.add(left.rank)
             if len(attempt.ranks_left) == left.world_size:
                 attempt.have_all_left = True
-                self._news.append(m.AllRanksLeft())
+                self._news.append(m.AllRanksEndedWell())
         # A victim's report can overtake this one, but not by much.
         if not attempt.first_left and now < attempt.failed_at + DOUBT_SECONDS / 3:
             attempt.first_left = Exit(host, left.name, 0, 0, Role.RANK, left.rank, time=now)

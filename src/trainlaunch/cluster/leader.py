@@ -12,7 +12,7 @@ from typing import Mapping, Sequence
 
 from trainlaunch.cluster import link, names, wire
 from trainlaunch.cluster.coordinator import PARTITION_SECONDS, Coordinator
-from trainlaunch.cluster.launches import LaunchCoordinators
+from trainlaunch.cluster.launch_coordinators import LaunchCoordinators
 from trainlaunch.cluster.link import Connection, Link, Tie
 from trainlaunch.cluster.messages import (
     ForLaunch,
@@ -147,6 +147,7 @@ class Leader(Link):
         if isinstance(message, ForLaunch):
             self._announce(self._launches.receive(host, message, self.now))
         else:
+            self._launches.overhear(host, message)
             self._announce(self._coordinator.receive(host, message, self.now))
 
     def _with_members(self, ready: Mapping[str, Ready]) -> Start:

@@ -41,7 +41,7 @@ class Fallback:
     def said(self, message: m.ToCoordinator, now: float) -> list[m.ToHosts]:
         if self._own:
             return self._own.receive(self._host, message, now)
-        if not isinstance(message, (m.Left, m.Quiet, m.RankDying, m.StacksRequested)):
+        if not isinstance(message, (m.EndedWell, m.Quiet, m.RankDying, m.StacksRequested)):
             self._said.append(message)
         if isinstance(message, m.Retried):
             self._said = [

@@ -101,7 +101,7 @@ class Suspected(Record):
 
 
 @dataclass(frozen=True)
-class Left(Record):
+class EndedWell(Record):
     """A task or a rank has ended well."""
 
     name: str
@@ -165,7 +165,7 @@ ToCoordinator = Union[
     Done,
     Failed,
     Suspected,
-    Left,
+    EndedWell,
     Retried,
     Cleared,
     Quiet,
@@ -226,7 +226,7 @@ class AllSaved(Record):
     processes: int
 
 
-class AllRanksLeft(Record):
+class AllRanksEndedWell(Record):
     """Every rank has ended well, so the engines have nothing more to do."""
 
 
@@ -288,7 +288,7 @@ ToHosts = Union[
     Start,
     Stop,
     AllSaved,
-    AllRanksLeft,
+    AllRanksEndedWell,
     LeaderDone,
     Inspect,
     Note,
@@ -298,7 +298,7 @@ ToHosts = Union[
 ]
 
 
-# The same messages, for a training module's launch. See ``launches.py``.
+# The same messages, for a training module's launch. See ``launch_coordinators.py``.
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import keyword
 import os
 import re
 import zlib
@@ -110,7 +111,7 @@ def _locate(
     frames = stack.working_thread
     frame = innermost_own(frames)
     source = read_line(stack.directory, frame)
-    called = re.findall(r"\b(\w+)\(", source)
+    called = [name for name in re.findall(r"\b(\w+)\(", source) if not keyword.iskeyword(name)]
     below = frames[frames.index(frame) + 1 :]
     # A call into C has no frame, and a decorator's frame has the wrong name.
     inner = [f.function for f in below if not f.function.endswith("comp>")]

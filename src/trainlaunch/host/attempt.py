@@ -204,7 +204,7 @@ class Attempt:
         )
         self.machine.examine(inquiry, self.schedule.awaiting_within(seconds, then))
 
-    def explain(
+    def investigate(
         self,
         child: Child,
         then: Callable[[Finding], None],
@@ -231,7 +231,9 @@ class Attempt:
         status: int | None = None,
     ) -> None:
         """Fails the attempt because of a child, once that has been looked into."""
-        self.explain(child, lambda finding: self.fail(*finding.facts), fault, stop_signal, status)
+        self.investigate(
+            child, lambda finding: self.fail(*finding.facts), fault, stop_signal, status
+        )
 
     def fail(self, *facts: Fact) -> None:
         """Tells the coordinator, which gives the verdict."""
@@ -256,7 +258,7 @@ class Attempt:
         """Notes the tasks that went wrong by themselves, too late to count for the verdict."""
         for child in self.running(*SCRIPTS):
             if status := child.raised_status or (0 if child.was_killed else child.status):
-                self.explain(child, lambda finding: self.note(finding.failure), status=status)
+                self.investigate(child, lambda finding: self.note(finding.failure), status=status)
 
     def ranks_to_show(self, cause: Failure | None) -> frozenset[int]:
         ranks = {*self._failed_ranks, cause.rank if cause else None}
@@ -286,7 +288,7 @@ class Attempt:
             has_remote_ranks=is_script
             and any(not c.command.runs_workers for c in self.rank_hosts()),
             stop_signal=stop_signal if is_script else None,
-            stop_grace=self.host.settings.stop_grace,
+            stop_grace=self.host.grace,
         )
         role = Role.PROGRAM if command.rank is None else Role.RANK
         own = child.ended or Exit(self.host.name, "", child.pid or 0, 0, role, command.rank)

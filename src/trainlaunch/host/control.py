@@ -21,6 +21,7 @@ from typing import TYPE_CHECKING, Iterable
 
 from trainlaunch.diagnosis.tracebacks import CRASH_HEADER
 from trainlaunch.inject import control
+from trainlaunch.model.errors import LaunchError
 
 if TYPE_CHECKING:
     from trainlaunch.host.machine import RealMachine
@@ -65,9 +66,12 @@ class ControlSocket:
         self._listener = socket.socket(socket.AF_UNIX)
         try:
             self._listener.bind(control.socket_name(address))
-        except OSError:
+        except OSError as error:
             self._listener.close()
-            raise
+            raise LaunchError(
+                f"Cannot listen on the local socket {address}: {error.strerror or error}. If "
+                "another job or host uses this machine's network, give it another link_port."
+            ) from error
         self._listener.listen(4096)
         self._listener.setblocking(False)
         self._woken, self._wake = socket.socketpair()

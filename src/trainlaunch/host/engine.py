@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 
-from trainlaunch.cluster.messages import Left, Retried
+from trainlaunch.cluster.messages import EndedWell, Retried
 from trainlaunch.host.attempt import Attempt, Child, Finding
 from trainlaunch.host.interface import (
     Purpose,
@@ -63,11 +63,11 @@ class Engine:
             return
         if has_failed:
             self.ranks.discard(child.command.rank)
-            self._attempt.explain(child, self._note, status=status)
+            self._attempt.investigate(child, self._note, status=status)
             # It may have raised and be stuck, and must not meet its successor.
             self._machine.kill(child.id)
         else:
-            self._machine.send(Left(child.command.name, child.command.rank, self.world_size))
+            self._machine.send(EndedWell(child.command.name, child.command.rank, self.world_size))
         self._machine.answer(child.connection, exit_code(status) or has_failed)
 
     def rank_abandoned(self, child: Child) -> None:

@@ -2,7 +2,7 @@
 
 A *launch* is one call such as ``entry_point.run``. The launcher runs its plan, with a Lifecycle of
 its own, so that the function can be told the result and may go on. The function's launches stop
-when the job does, and end with its attempt. ``job/launches.py`` carries the requests.
+when the job does, and end with its attempt. ``job/launch_requests.py`` carries the requests.
 """
 
 from __future__ import annotations
@@ -28,12 +28,17 @@ class Launches:
         #: By the connection of the process that has asked.
         self._running: dict[int, Lifecycle] = {}
         self._last_outcome: Outcome | None = None
+        self._has_returned = self._is_over = False
 
     def running(self) -> list[Lifecycle]:
+        """Those that have not finished. It notes the outcomes of the others."""
         for connection, launch in list(self._running.items()):
             if launch.outcome:
-                self._last_outcome = launch.outcome
+                self._last_outcome, cause = launch.outcome, launch.outcome.cause
                 del self._running[connection]
+                if cause and self._has_returned and not (self._is_over or launch.stop_signal):
+                    text = f"A script that the function left running has failed: {cause.reason}"
+                    self._attempt.machine.log(logging.WARNING, text)
         return list(self._running.values())
 
     @property
@@ -57,26 +62,25 @@ class Launches:
         if launch := self._running.get(connection):
             launch.step(self._attempt.now, launch.on_stop, signal)
 
-    def stop_all(self, signal: int) -> Child | None:
-        """Passes the job's stop on. Gives the function's process if that must outlive it.
-
-        What a function that has returned has left running serves the other hosts until the end.
-        """
-        if module := self.waiting_module():
-            for connection in list(self._running):
-                self.stop_one(connection, signal)
-        return module
+    def stop_all(self, signal: int) -> None:
+        for connection in list(self._running):
+            self.stop_one(connection, signal)
 
     def caller_gone(self, connection: int) -> None:
+        """Ends a launch that nobody waits for any more, unless it may be saving."""
         launch = self._running.get(connection)
-        if launch and not launch.has_concluded:
+        if launch and not (launch.has_concluded or launch.stop_signal):
             summary = "the process that had started the script has ended before it"
             failure = Failure(self._attempt.host.name, summary, doubt=Doubt.ABANDONED)
             launch.step(self._attempt.now, launch.on_failure, failure)
 
     def end_all(self, cause: Failure | None) -> None:
+        launches, self._is_over = self.running(), True
+        if launches and not cause:
+            text = "The function has returned, so a script that it left running is killed"
+            self._attempt.machine.log(logging.WARNING, text)
         cause = cause or Failure(self._attempt.host.name, "the job has ended before the script")
-        for launch in self.running():
+        for launch in launches:
             launch.step(self._attempt.now, launch.conclude, Outcome(cause))
 
     def module_returned(
@@ -92,6 +96,7 @@ class Launches:
         module.purpose, module.connection = Purpose.SERVICE, connection
         module.command = module.command.replace(may_finish=True)
         self.running()
+        self._has_returned = True
         if message.failure:
             attempt.fail(from_json(Failure, message.failure))
         elif self._only_runs_the_script and self._last_outcome and self._last_outcome.cause:

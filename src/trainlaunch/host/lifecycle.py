@@ -135,7 +135,7 @@ class Lifecycle:
             self._starting.prepare()
         elif isinstance(message, m.Start):
             self._run(message)
-        elif isinstance(message, m.AllRanksLeft):
+        elif isinstance(message, m.AllRanksEndedWell):
             if self._engine and self._is_active:
                 self._engine.all_ranks_left()
         elif isinstance(message, m.LeaderDone):
@@ -327,7 +327,7 @@ class Lifecycle:
         elif child.purpose is Purpose.SERVICE:
             self._starting.service_ready(child.id)
         elif self._attempt.has_peers:
-            self._machine.send(m.Left(child.command.name, child.command.rank))
+            self._machine.send(m.EndedWell(child.command.name, child.command.rank))
 
     def _may_hide_a_crash(self, child: Child) -> bool:
         has_failures = any(ended.has_failed for ended in child.exits.listed())
@@ -347,7 +347,9 @@ class Lifecycle:
         attempt, engine = self._attempt, self._engine
         if attempt.explaining:
             return
-        is_saving = self._stopping and (self._stopping.is_waiting or attempt.running(*SCRIPTS))
+        is_saving = self._stopping and (
+            self._stopping.is_waiting or attempt.running(*SCRIPTS) or self._launches.running()
+        )
         if self._link_failure and not is_saving:
             cause = min([*attempt.failures, self._link_failure], key=lambda failure: failure.doubt)
             self.conclude(Outcome(cause, bool(self.stop_signal)))
@@ -402,15 +404,21 @@ class Lifecycle:
         if not has_started:
             summary = f"stopped by {signal_name(signal)} before the script had started"
             attempt.fail(Failure(self._host.name, summary, exit_code=128 + signal, kind=Kind.STOP))
-        spared = self._launches.stop_all(signal)
-        self._stopping = Stopping(signal, attempt, self._pythons, spared)
+        # What a function that has returned has left running may serve those who now save.
+        if module := self._launches.waiting_module():
+            self._launches.stop_all(signal)
+        self._schedule.after(
+            self._host.grace, "launches", partial(self._launches.stop_all, SIGKILL)
+        )
+        self._stopping = Stopping(signal, attempt, self._pythons, module)
         self._inspecting.before_grace_ends()
         if self._link_failure:
             self._all_saved(1)
 
     def _all_saved(self, savers: int) -> None:
-        if self._stopping and self._is_active:
+        if self._stopping and self.stop_signal and self._is_active:
             self._stopping.all_saved(savers)
+            self._launches.stop_all(self.stop_signal)
 
     # ENDING. ``teardown.py`` ends the children.
 

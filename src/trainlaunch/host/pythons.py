@@ -14,7 +14,7 @@ from functools import partial
 from signal import SIGKILL, SIGTERM
 from typing import Any, Callable, Mapping, Sequence
 
-from trainlaunch.cluster.messages import Left, RankDying, Retried, Suspected
+from trainlaunch.cluster.messages import EndedWell, RankDying, Retried, Suspected
 from trainlaunch.diagnosis.cause import LAUNCHER_SECONDS
 from trainlaunch.diagnosis.tracebacks import frames_of, parse_crash
 from trainlaunch.diagnosis.wording import one_line, word_alone
@@ -324,9 +324,9 @@ class Pythons:
         # Its peers may notice before its process has exited.
         child, attempt = python.child, self._attempt
         if python.is_root and child.purpose in SCRIPTS and attempt.has_peers:
-            self._machine.send(Left(child.command.name, child.command.rank))
+            self._machine.send(EndedWell(child.command.name, child.command.rank))
         elif ended.role is Role.RANK and python.process.numbers and python.seat:
-            self._machine.send(Left(ended.name, ended.rank))
+            self._machine.send(EndedWell(ended.name, ended.rank))
         if ended.role in (Role.RANK, Role.PROGRAM):
             self._after(python, SLOW_EXIT_SECONDS, self._remark)
 

@@ -13,7 +13,7 @@ SITE_DIRECTORY = os.path.join(DIRECTORY, "site")
 
 #: Set for every process of a job. It marks them as ours, and is the control socket's address.
 JOB_VARIABLE = "TRAINLAUNCH_JOB"
-#: Marks a training module's process, whose jobs the launcher runs. See ``job/launches.py``.
+#: Marks a training module's process, whose jobs the launcher runs. See ``job/launch_requests.py``.
 MODULE_VARIABLE = "TRAINLAUNCH_MODULE"
 #: Names the launcher's child from which a process descends.
 CHILD_VARIABLE = "TRAINLAUNCH_CHILD"

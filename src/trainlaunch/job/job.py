@@ -115,6 +115,9 @@ class Job:
         from trainlaunch.host.machine import Loop, RealMachine
 
         env, hosts = self.env, self.tied_hosts
+        wants_model = self.parts.expects_model and (
+            env.conventions.expects_model or env.settings.require_model
+        )
         host = Host(
             env.current_host,
             env.settings,
@@ -123,7 +126,7 @@ class Job:
             is_tied=len(hosts) > 1,
             is_loosely_tied=self.is_loosely_tied,
             is_only_host=len(env.hosts) == 1,
-            expects_model=self.parts.expects_model and env.leader in hosts and not _is_inside(env),
+            expects_model=bool(wants_model and env.leader in hosts and not _is_inside(env)),
             training_module=self.parts.training_module,
             mask=self.mask,
         )
@@ -144,7 +147,7 @@ class Job:
             return Outcome(Failure(env.current_host, str(error)))
         lifecycle, link = machine.lifecycle, machine.link
         if self.parts.training_module:
-            from trainlaunch.job.launches import LaunchMaker
+            from trainlaunch.job.launch_requests import LaunchMaker
 
             assert isinstance(link, Link)
             machine.make_launch = LaunchMaker(machine, link).make
@@ -163,7 +166,7 @@ class Job:
         """In a training module's process, the job is a launch. Elsewhere this gives None."""
         if MODULE_VARIABLE not in os.environ or self.parts.training_module:
             return None
-        from trainlaunch.job.launches import Caller
+        from trainlaunch.job.launch_requests import Caller
 
         with contextlib.suppress(OSError):
             caller = Caller(self.env, self.tied_hosts)

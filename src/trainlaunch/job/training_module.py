@@ -2,7 +2,7 @@
 
 The function runs in a process of its own, as a task like any other. So whatever it does, the job
 keeps its stop handling, its exit status and its failure reason. When it calls ``entry_point.run``,
-the launcher runs the script for it: see ``launches.py``.
+the launcher runs the script for it: see ``launch_requests.py``.
 
 This file is also that process. Usage: training_module MODULE:FUNCTION LOG_LEVEL
 """
@@ -16,11 +16,12 @@ import os
 import signal
 import sys
 import threading
+import traceback
 from typing import NoReturn
 
 from trainlaunch.inject import JOB_VARIABLE, MODULE_VARIABLE, control
 from trainlaunch.job.job import Job
-from trainlaunch.job.launches import own_streams
+from trainlaunch.job.launch_requests import own_streams
 from trainlaunch.job.preparation import Parts
 from trainlaunch.model.environment import Environment
 from trainlaunch.model.errors import LaunchError
@@ -71,6 +72,9 @@ def _call(target: str, log_level: str) -> None:
             raise
     except BaseException as error:
         if failure := _failure_behind(error):
+            if error.__cause__:
+                # What the function has added to it belongs in the log.
+                traceback.print_exc()
             _wait_for_release(launcher, failure)
         _exit_soon(1)
         raise
@@ -82,8 +86,10 @@ def _failure_behind(error: BaseException | None) -> Failure | None:
     failure = getattr(error, "failure", None)
     if isinstance(failure, Failure):
         return failure
+    if error and error.__cause__:
+        return _failure_behind(error.__cause__)
     # Containers re-raise an error as a new one of the same class.
-    context = error and (error.__cause__ or error.__context__)
+    context = error and error.__context__
     return _failure_behind(context) if context and type(context) is type(error) else None
 
 

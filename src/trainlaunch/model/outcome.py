@@ -117,7 +117,8 @@ class Outcome(Record):
     """The verdict on the whole job, the same on every tied host."""
 
     cause: Optional[Failure] = None
-    #: A stop was requested. The job still succeeds if every task then exits 0.
+    #: The tasks were stopped, on request or by a rule of ours. After a request, the job
+    #: still succeeds if every task exits 0.
     stopped: bool = False
     #: All that this host has found or been told of, in every attempt, earliest first.
     failures: Tuple[Failure, ...] = field(default=(), compare=False, repr=False)
@@ -127,6 +128,11 @@ class Outcome(Record):
     @property
     def succeeded(self) -> bool:
         return self.cause is None
+
+    @property
+    def was_interrupted(self) -> bool:
+        """Whether a stop came from outside, and not because of a hang or ``fail_pattern``."""
+        return self.stopped and not (self.cause and self.cause.kind in (Kind.HANG, Kind.RULE))
 
     @property
     def exit_code(self) -> int:

@@ -72,6 +72,7 @@ class Network(Record):
     #: Whether to wait, before the script starts, until the known hosts' names resolve.
     awaits_names: bool = True
     #: If all hosts share one machine's network: its address, and a folder for their sockets.
+    #: Give both.
     shared_address: str = ""
     shared_dir: str = ""
     #: Is then added to every port, so that several jobs can run at once.
@@ -99,10 +100,12 @@ class Conventions(Record):
 
     #: How long after a stop the platform kills the host.
     seconds_until_kill: float = math.inf
-    #: How many characters of a failure's reason it shows.
+    #: How many characters of a failure's reason it shows. The first line is never cut for this.
     longest_reason: int = LONGEST_REASON
     #: Whether a script beside a setup.py runs as a module of that package.
     runs_packages: bool = True
+    #: Whether a job that saves no model deserves a warning.
+    expects_model: bool = False
     #: Where installs keep their downloads, if that folder exists.
     cache_dir: str = ""
     #: Where a script may leave a failure reason of its own.

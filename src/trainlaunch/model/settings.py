@@ -169,7 +169,7 @@ class Settings(Record):
 
 def parse_settings(
     hyperparameters: Mapping[str, Any],
-    variables: Mapping[str, str],
+    variables: Mapping[str, Any],
     distributions: Iterable[str],
     defaults: Mapping[str, Any] | None = None,
 ) -> Settings:

@@ -7,6 +7,7 @@ import signal
 from typing import Callable, ClassVar, Mapping, Sequence
 
 from trainlaunch.model.environment import Environment
+from trainlaunch.model.errors import setting_key
 from trainlaunch.model.outcome import Outcome
 from trainlaunch.model.platform import Network
 from trainlaunch.model.settings import Settings, parse_settings
@@ -53,9 +54,10 @@ class Platform:
         """
         raise NotImplementedError(f"{type(self).__name__} must define load()")
 
-    def settings(self, **defaults: object) -> Settings:
-        """For ``load``: the settings that the variables give, over the platform's defaults."""
-        return parse_settings({}, self.variables, self.distributions, defaults)
+    def settings(self, **given: object) -> Settings:
+        """Checks the settings that the platform gives, and lets the variables override them."""
+        own = {setting_key(name): value for name, value in given.items()}
+        return parse_settings({}, {**own, **self.variables}, self.distributions)
 
     def warnings(self, env: Environment) -> Sequence[str]:
         """Lines for the log about the way in which the job has been started."""

@@ -82,6 +82,7 @@ _LOG_LEVELS = ("critical", "debug", "error", "fatal", "info", "notset", "warn", 
 _CONVENTIONS = Conventions(
     seconds_until_kill=SECONDS_UNTIL_KILL,
     longest_reason=results.LONGEST_REASON,
+    expects_model=True,
     job_prefix="SM_",
     host_variables=("SAGEMAKER_BASE_DIR", "CURRENT_HOST"),
     restart_variable="SM_RESTART_COUNT",

@@ -32,6 +32,8 @@ class LaunchCoordinators:
         self._settings, self._conventions = settings.without_watching(), conventions
         self._launches: dict[str, _Launch] = {}
         self._lost: list[Failure] = []
+        #: The hosts whose functions have returned in this attempt, and so will join nothing.
+        self._done: set[str] = set()
 
     def ready(self, key: str) -> Mapping[str, m.Ready]:
         return self._launches[key].coordinator.ready
@@ -43,6 +45,13 @@ class LaunchCoordinators:
         if key not in self._launches or host not in self._launches[key].hosts:
             return []
         return self._told(key, self._launches[key].coordinator.receive(host, wrapped.message, now))
+
+    def overhear(self, host: str, message: m.ToCoordinator) -> None:
+        """Takes a message that is meant for the job's own coordinator."""
+        if isinstance(message, m.Done):
+            self._done.add(host)
+        elif isinstance(message, m.Cleared):
+            self._done.discard(host)
 
     def lose(self, failure: Failure, now: float) -> list[m.FromLaunch]:
         self._lost.append(failure)
@@ -56,18 +65,23 @@ class LaunchCoordinators:
     def tick(self, now: float) -> list[m.FromLaunch]:
         news = []
         for key, launch in list(self._launches.items()):
-            if launch.absent and now >= launch.join_by and not launch.coordinator.verdict:
-                summary = (
-                    f"the training module on {listed(launch.absent)} did not start the script "
-                    f"within {self._settings.join_timeout:g} s (join_timeout)"
-                )
-                failure = Failure(launch.hosts[0], summary, kind=Kind.LOST_HOST)
+            if not launch.coordinator.verdict and (failure := self._never_joined(launch, now)):
                 news += self._told(key, launch.coordinator.suspect_host(failure, now))
             elif launch.coordinator.verdict and not launch.absent:
                 del self._launches[key]
             else:
                 news += self._told(key, launch.coordinator.tick(now))
         return news
+
+    def _never_joined(self, launch: _Launch, now: float) -> Failure | None:
+        if done := [host for host in launch.absent if host in self._done]:
+            hosts, why = done, "that the other hosts' did: it has returned"
+        elif launch.absent and now >= launch.join_by:
+            hosts, why = launch.absent, f"within {self._settings.join_timeout:g} s (join_timeout)"
+        else:
+            return None
+        summary = f"the training module on {listed(hosts)} did not start the script {why}"
+        return Failure(launch.hosts[0], summary, kind=Kind.LOST_HOST)
 
     def _join(self, host: str, key: str, hosts: Sequence[str], now: float) -> list[m.FromLaunch]:
         if key not in self._launches:
