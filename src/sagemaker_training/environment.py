@@ -59,7 +59,10 @@ with contextlib.suppress(OSError):
 
 
 class _SpeltFloat(float):
-    """Containers take decoded values and give them back, and 3.10 must survive the trip."""
+    """A number that remembers how it was written.
+
+    Containers take decoded values and give them back, and 3.10 must survive the trip.
+    """
 
     spelling: str
 

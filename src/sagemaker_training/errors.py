@@ -60,7 +60,10 @@ class InstallRequirementsError(_CalledProcessError):
 
 
 class _PackageRequirementsError(InstallRequirementsError, InstallModuleError):
-    """Beside a setup.py, the original installs both in one step, which fails as the package."""
+    """A failure of the requirements that is also one of the package.
+
+    Beside a setup.py, the original installs both in one step, which fails as the package.
+    """
 
 
 # Its message starts with this name.

@@ -84,7 +84,10 @@ def _command_job(
 
 
 class ProcessRunner:
-    """A subclass may override ``run``, or the four private methods that follow it."""
+    """Runs the entry point once on this host.
+
+    A subclass may override ``run``, or the four private methods that follow it.
+    """
 
     #: Where ``entry_point.run`` wants the code fetched from.
     _source: str | None = None
@@ -180,7 +183,10 @@ class ProcessRunner:
 
 
 def _restyled(arguments: Sequence[str], env: _Environment) -> list[str]:
-    """Containers know one style, so take their pairs apart again. They may have changed a value."""
+    """Puts a container's arguments into the job's style.
+
+    Containers know one style, so take their pairs apart again. They may have changed a value.
+    """
     typed, settings = env.hyperparameters_as_typed, env.settings
     names = {_arguments.to_arguments({name: ""})[0]: name for name in typed}
     if len(arguments) % 2 == 0 and all(option in names for option in arguments[::2]):

@@ -15,7 +15,10 @@ class TimeoutError(Exception):
 
 @contextlib.contextmanager
 def timeout(seconds: float = 0, minutes: float = 0, hours: float = 0) -> Iterator[None]:
-    """Only the main thread can be interrupted. In any other, the error comes at the block's end."""
+    """Raises an error if the block takes too long.
+
+    Only the main thread can be interrupted. In any other, the error comes at the block's end.
+    """
     limit, began = seconds + 60 * minutes + 3600 * hours, time.monotonic()
 
     def expire(*_: object) -> None:

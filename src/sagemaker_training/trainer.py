@@ -29,7 +29,7 @@ def train() -> None:
 
 
 def _exit_processes(exit_code: int) -> None:
-    """Containers' test suites patch this."""
+    """Ends this process. Containers' test suites patch this."""
     try:
         sys.stdout.flush()
     finally:

@@ -27,12 +27,12 @@ Cluster = Dict[str, List[str]]
 
 
 def mirrored_cluster(hosts: Sequence[str]) -> Cluster:
-    """For MultiWorkerMirroredStrategy: a worker on every host."""
+    """The cluster for MultiWorkerMirroredStrategy: a worker on every host."""
     return {"worker": _addresses(hosts, MIRRORED_PORT)}
 
 
 def master_cluster(hosts: Sequence[str]) -> Cluster:
-    """For Estimator: the master on the first host, workers on the others, and a ps on each."""
+    """Estimator's cluster: the master on the first host, workers on the others, a ps on each."""
     cluster = {"master": _addresses(hosts[:1], WORKER_PORT), "ps": _addresses(hosts, PS_PORT)}
     if hosts[1:]:
         cluster["worker"] = _addresses(hosts[1:], WORKER_PORT)
@@ -40,7 +40,7 @@ def master_cluster(hosts: Sequence[str]) -> Cluster:
 
 
 def chief_cluster(hosts: Sequence[str]) -> Cluster:
-    """For ParameterServerStrategy: the chief on the first host, and a worker and a ps on each."""
+    """ParameterServerStrategy's cluster: the chief first, and a worker and a ps on each host."""
     return {
         "chief": _addresses(hosts[:1], WORKER_PORT),
         "ps": _addresses(hosts, PS_PORT),

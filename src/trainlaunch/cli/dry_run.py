@@ -82,7 +82,7 @@ def _masked(command: Command, mask: Masker) -> dict[str, Any]:
 
 
 def _hidden(value: Any, mask: Masker, name: str = "") -> Any:
-    """By structure too, because a short secret cannot be recognised in running text."""
+    """Masks a value by its structure too, as a short secret cannot be found in running text."""
     if value and not isinstance(value, bool) and looks_secret(name):
         return MASK
     if isinstance(value, dict):

@@ -168,12 +168,15 @@ class Coordinator:
         return self.suspect_host(failure, now)
 
     def suspect_host(self, failure: Failure, now: float) -> list[m.ToHosts]:
-        """The link has something against a host, which may yet be heard from."""
+        """Takes the link's complaint about a host, which may yet be heard from."""
         self._record([failure], now)
         return self.tick(now)
 
     def note_unreachable(self, suspicions: Sequence[Failure], now: float) -> None:
-        """While a host is cut off, a doubtful failure waits: that host may know the cause."""
+        """Hears which hosts seem to be cut off.
+
+        While a host is cut off, a doubtful failure waits: that host may know the cause.
+        """
         attempt = self._attempt
         if not (suspicions and attempt.cause) or self._stop or self._is_loose:
             return

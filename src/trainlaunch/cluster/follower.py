@@ -21,7 +21,7 @@ _FIRST_RETRY_SECONDS = 0.02
 
 
 class Follower(Link):
-    """After a silence or a reset it dials again, and carries on over the new connection.
+    """A follower's end of the link. After a silence or a reset it dials again, and carries on.
 
     TCP doubles its wait at each retransmission. On the old connection, a partition that ends just
     inside peer_timeout would be followed by as long a silence again. Each direction waits by

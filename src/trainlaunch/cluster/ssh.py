@@ -217,7 +217,10 @@ def _current_user() -> pwd.struct_passwd:
 
 
 def _is_locked(user: str) -> bool:
-    """Without PAM, sshd refuses even keys for an account whose password is locked."""
+    """Whether the user's password is locked.
+
+    Without PAM, sshd refuses even keys for an account whose password is locked.
+    """
     try:
         with open("/etc/shadow", errors="replace") as file:
             return any(line.startswith(f"{user}:!") for line in file)

@@ -41,7 +41,10 @@ class Watchdog:
         return []
 
     def tick(self, now: float) -> Failure | Note | None:
-        """Hosts say whether they are still quiet before they answer, so no late line is missed."""
+        """Gives the hang or the stacks' summary, once every host has answered or time is up.
+
+        Hosts say whether they are still quiet before they answer, so no late line is missed.
+        """
         if self._deadline is None or (
             now < self._deadline and len(self._answers) < len(self._hosts)
         ):
@@ -59,7 +62,10 @@ class Watchdog:
 
     @property
     def _broken_limit(self) -> str:
-        """Often only one rank prints, so any host's first progress ends the start-up for all."""
+        """Names the timeout that has run out, if one has.
+
+        Often only one rank prints, so any host's first progress ends the start-up for all.
+        """
         states = [self._states.get(host, _NO_NEWS) for host in self._hosts]
         if self._settings.startup_timeout and not any(state.has_progressed for state in states):
             return "startup_timeout" if all(state.is_late for state in states) else ""
@@ -76,7 +82,10 @@ class Survivors:
         self._asked_at = self._heard_at = self._deadline = -math.inf
 
     def rank_is_dying(self, now: float) -> list[ToHosts]:
-        """Its launcher may kill the others before we hear of any failure."""
+        """Asks for the other ranks' stacks.
+
+        Its launcher may kill the others before we hear of any failure.
+        """
         if now - self._asked_at < _FRESH_SECONDS:
             return []
         self._asked_at = now
@@ -100,7 +109,10 @@ class Survivors:
         known += [place for place in stacks.places if place.rank not in ranks]
 
     def holds_up(self, cause: Failure | None, now: float) -> bool:
-        """After a timeout, the rank that has failed may only have been waiting for another."""
+        """Whether the verdict should wait for stacks.
+
+        After a timeout, the rank that has failed may only have been waiting for another.
+        """
         is_awaited = bool(self._awaited.intersection(self._hosts)) and now < self._deadline
         return is_awaited and bool(cause and Sign.TIMEOUT in cause.signs)
 

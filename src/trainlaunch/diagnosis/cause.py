@@ -40,7 +40,7 @@ class Cause(Record):
 
     @property
     def facts(self) -> tuple[Fact, ...]:
-        """These alone lead to the same choice."""
+        """The few facts that alone lead to the same choice."""
         trail = map(_naming_only, self.trail, (*self.trail[1:], self.fact))
         displaced = self.displaced.facts if self.displaced else ()
         mentioned = (*trail, self.fact, *displaced, self.earlier, self.left)
@@ -57,7 +57,9 @@ class Cause(Record):
 
 
 def choose_cause(facts: Sequence[Fact]) -> Cause:
-    """At least one fact must end the job: a ``Failure``, or the ``Exit`` of a task.
+    """Picks the fact that best explains why the job has failed.
+
+    At least one fact must end the job: a ``Failure``, or the ``Exit`` of a task.
 
     Of equally certain causes, the first in ``facts`` wins.
     """
@@ -252,7 +254,10 @@ def _first_rank(ranks: Sequence[Exit]) -> Exit | None:
 
 
 def _may_be_overtaken(cause: Cause) -> bool:
-    """A rank on another host may have gone first, and that news be on its way."""
+    """Whether a better cause may yet come in.
+
+    A rank on another host may have gone first, and that news be on its way.
+    """
     fact, top = cause.fact, cause.top
     if not (isinstance(fact, Exit) and isinstance(top, Exit) and top.task and cause.trail):
         return False

@@ -98,7 +98,10 @@ def _index_trouble(text: str) -> str | None:
 
 
 def _python_needed(error: str, text: str) -> str | None:
-    """pip says that it found no version, when it has skipped those for other Pythons."""
+    """Finds the Python that a requirement needs.
+
+    pip says that it found no version, when it has skipped those for other Pythons.
+    """
     if "(from versions: none)" in error:
         version = ""
     elif wanted := re.search(r"satisfies the requirement \S+?[=>~]=([\d.]*\d)", error):

@@ -28,7 +28,10 @@ _NO_MODEL = (
 
 
 def looks_like_a_model(name: str) -> bool:
-    """False for the configuration, logs and code that scripts put beside a model."""
+    """Whether a file of that name may be a model.
+
+    False for the configuration, logs and code that scripts put beside a model.
+    """
     return bool(re.match(r"(model|weights)\.", name)) or not re.search(_NO_MODEL, name.lower())
 
 
@@ -92,7 +95,10 @@ def _has_gone_on(failure: Exit, successes: Sequence[Exit]) -> bool:
 
 
 def _is_same_work(one: Exit, other: Exit) -> bool:
-    """A launcher's name is not enough: ``torchrun train.py`` is not ``torchrun test.py``."""
+    """Whether two processes did the same work.
+
+    A launcher's name is not enough: ``torchrun train.py`` is not ``torchrun test.py``.
+    """
     scripts = [
         [word for process in ended.lineage[:1] for word in process.argv if word.endswith(".py")]
         for ended in (one, other)
@@ -119,7 +125,10 @@ def _is_trainer(failure: Exit) -> bool:
 
 
 def _may_be_optional(failure: Exit) -> bool:
-    """It is excused; or we cannot see where its status was lost, and it may not be a trainer."""
+    """Whether the script may mean to go on without this process.
+
+    It is excused; or we cannot see where its status was lost, and it may not be a trainer.
+    """
     handlings = set(failure.handlings)
     is_unclear = Handling.UNKNOWN in handlings or Handling.IGNORED not in handlings
     return Handling.EXCUSED in handlings or (is_unclear and not _is_trainer(failure))

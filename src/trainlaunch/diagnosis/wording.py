@@ -220,7 +220,7 @@ def _exception(ended: Exit, task: Task) -> _Draft:
 
 
 def _ending(ended: Exit, task: Task) -> _Draft:
-    """For a process that has ended with no exception."""
+    """Words the end of a process that has ended with no exception."""
     ending, output = _how_it_ended(ended, task), list(task.output)
     if task.phase != "run" and task.fault is Fault.ENDED and not ended.out_of_memory:
         summary = f"{ended.name} failed: {task.explanation or ending}"

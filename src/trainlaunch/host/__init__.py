@@ -1,1 +1,1 @@
-"""Runs any Plan on this host: the policy decides, and the loop around it does the I/O."""
+"""Runs any Plan on this host: the life cycle decides, and the machine does the I/O."""

@@ -90,12 +90,15 @@ class Child:
 
     @property
     def has_returned(self) -> bool:
-        """It is a training module whose function is over, and now only serves."""
+        """Whether it is a training module whose function is over, and now only serves."""
         return self.purpose is Purpose.SERVICE and self.connection is not None
 
     @property
     def status(self) -> int:
-        """An exit handler can turn an uncaught exception into status 0. It still counts."""
+        """Its exit status, or that of its exception.
+
+        An exit handler can turn an uncaught exception into status 0. It still counts.
+        """
         return self.exit_status or self.raised_status
 
     @property

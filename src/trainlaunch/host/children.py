@@ -59,7 +59,7 @@ class Children:
 
     @cached_property
     def surveyor(self) -> Surveyor:
-        """Made on first use, so that the script does not wait for psutil to load."""
+        """The surveyor, made on first use so that the script does not wait for psutil to load."""
         from trainlaunch.host.survey import Surveyor
 
         address = self.variables.address

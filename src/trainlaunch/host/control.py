@@ -201,7 +201,7 @@ class ControlSocket:
             self._hang_up(client)
 
     def _hear(self, client: Client, line: str) -> bool:
-        """False if this client is not welcome."""
+        """Passes one line on. Returns False if this client is not welcome."""
         if not line.startswith("('"):
             client.dump = f"{client.dump}{line}\n"[-_LONGEST_DUMP:]
             return True

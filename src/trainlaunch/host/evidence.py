@@ -56,7 +56,7 @@ def read_line(directory: str, frame: Frame) -> str:
 
 
 def _read_source(path: str) -> str:
-    """Empty for whatever is no readable file, such as a FIFO that would block."""
+    """A file's text. It is empty for what is no readable file, such as a FIFO that would block."""
     with contextlib.suppress(OSError, ValueError):
         if os.path.isfile(path):
             with open(path, encoding="utf-8-sig", errors="replace") as file:
@@ -142,7 +142,10 @@ class Examination:
         return times
 
     def _with_memory(self, ended: Exit) -> Exit:
-        """SIGKILL alone does not prove a lack of memory. The kernel's count does."""
+        """Adds what is known of memory to the exit of a process that was killed.
+
+        SIGKILL alone does not prove a lack of memory. The kernel's count does.
+        """
         is_killed = ended.status is None or crash_signal(ended.status) == signal.SIGKILL
         has_lost_worker = any(Sign.KILLED_WORKER in signs_of(error.text) for error in ended.errors)
         has_lost_child = any(crash_signal(c.status) == signal.SIGKILL for c in ended.children)
@@ -202,7 +205,7 @@ class Examination:
         return top
 
     def _with_printed_end(self, top: Exit, *, is_watched: bool) -> Exit:
-        """For Pythons that no watcher reaches, and scripts that print a traceback and exit."""
+        """Reads the exception from the output, for a Python that no watcher has reported."""
         status = top.status or 0
         if crash_signal(status) and (noticed := re.findall(_CRASHED_RANK, self._stderr)):
             # A rank that dies as its Python starts is never heard of, unlike those killed after it.

@@ -70,7 +70,10 @@ class Output:
                 )
 
     def _write_by_tags(self, sink: Sink, tag: bytes, lines: bytes) -> None:
-        """The script's own launcher has mixed its ranks' lines, and they have tags already."""
+        """Sorts lines by their ranks' tags.
+
+        The script's own launcher has mixed its ranks' lines, and they have tags already.
+        """
         if b"[rank " not in lines:
             _write_tagged(sink, tag, lines)
             return

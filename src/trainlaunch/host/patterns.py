@@ -64,7 +64,7 @@ class Patterns:
         return time.monotonic() if is_behind else self._progress
 
     def feed(self, source: int, rank: int | None, data: bytes) -> None:
-        """Empty data ends the source's last line."""
+        """Queues output to be examined. Empty data ends the source's last line."""
         with self._changed:
             if not self._changed.wait_for(lambda: self._backlog < _LARGEST_BACKLOG, _ROOM_SECONDS):
                 while self._backlog > _LARGEST_BACKLOG // 2:

@@ -73,7 +73,7 @@ class Python:
 
     @property
     def waits_for_peers(self) -> bool:
-        """It has joined a collective that at its exit waits for all the other ranks."""
+        """Whether it has joined a collective that at its exit waits for all the other ranks."""
         return self.process.collective in ("mpi", "kvstore")
 
     @property

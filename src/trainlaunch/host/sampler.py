@@ -155,7 +155,7 @@ class Sampler:
 
 
 def _describe(process: psutil.Process) -> Process:
-    """As much as the table needs to tell which rank it works for."""
+    """Describes a process just enough for the table to tell which rank it works for."""
     import psutil
 
     variables: Mapping[str, str] = {}

@@ -143,7 +143,7 @@ def _all_but_filters(table: ProcessTable) -> list[Process]:
 
 
 def _choose_hosted(table: ProcessTable) -> Choice:
-    """Below sshd: the ranks, or where there are none, whatever the script runs over SSH."""
+    """Chooses below sshd: the ranks, or else whatever the script runs over SSH."""
     inside = [p for p in table if p.pid != table.root and not (p.is_shell or p.name in DAEMONS)]
     ranks = [process for process in inside if table.rank_of(process) is not None]
     candidates = ranks or [process for process in inside if process.over_ssh]
@@ -161,7 +161,7 @@ def _choose_waiting_module(table: ProcessTable) -> Choice:
 
 
 def _choose_own_handlers(table: ProcessTable) -> Choice:
-    """Below a service whose own handlers only exit: the outermost that have the user's."""
+    """Chooses the outermost processes that have a handler in the user's code."""
     own = _pids(process for process in table if process.has_users_handler)
     savers = _pids(p for p in table if p.pid in own and own.isdisjoint(_pids(table.ancestors(p))))
     return Choice(savers, savers, has_savers=bool(savers))

@@ -94,13 +94,13 @@ class Surveyor:
         return found
 
     def _ask(self, pythons: Sequence[Watched], seconds: float) -> dict[int, PythonState]:
-        """Each answer, by its process id."""
+        """Asks the Pythons for their state. Gives each answer by its process id."""
         asked = {p.connection: p for p in pythons if p.started.answers and not p.is_exiting}
         answers = self._control.describe(asked, seconds)
         return {asked[connection].process.pid: answers[connection] for connection in answers}
 
     def _dump_by_signal(self, pythons: Sequence[Watched]) -> dict[int, str]:
-        """For Pythons whose threads cannot get the GIL. Then no other can change a stack either."""
+        """Gets the stacks of Pythons whose threads cannot get the GIL, and so stand still."""
         if [python for python in pythons if _signal_for_dump(python)]:
             time.sleep(0.2)
         return {p.process.pid: self._control.take_dump(p.connection) for p in pythons}
@@ -133,7 +133,7 @@ class Surveyor:
         return found
 
     def _members(self, pythons: Iterable[Process]) -> dict[int, int]:
-        """Each process's child. Orphans are known by their group, or by their variables."""
+        """Maps each process to its child. Orphans are known by their group or their variables."""
         children = dict(self._children)
         owners = {child.pid: key for key, child in children.items() if child.is_running}
         owners.update({python.pid: python.child for python in pythons})
@@ -192,7 +192,7 @@ def _with_state(
 
 
 def _without_procfs(process: psutil.Process) -> dict[str, Any]:
-    """For macOS, where ``train local`` may run."""
+    """Describes a process on macOS, where ``train local`` may run."""
     variables = _variables(process)
     return {
         "pid": process.pid,

@@ -41,7 +41,7 @@ class ProcessTable:
         return self._children.get(process.pid if process else 0, [])
 
     def ancestors(self, process: Process) -> list[Process]:
-        """Its parent comes first."""
+        """The processes above it, its parent first."""
         found: list[Process] = []
         while (parent := self.get(process.parent)) and len(found) < len(self._processes):
             found.append(process := parent)

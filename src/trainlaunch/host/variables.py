@@ -57,7 +57,7 @@ class Variables:
         return self._overflow.fit(self._watched(variables) if watched else variables, command.argv)
 
     def for_login(self, plan: Plan) -> dict[str, str]:
-        """For the script's own logins, or else for an engine's daemons."""
+        """The variables for the script's own logins, or else for an engine's daemons."""
         if plan.ssh and (session := plan.ssh.session):
             variables = {**self.inherited, **session.env, inject.SESSION_VARIABLE: "1"}
             if hostname := variables.get("TRAINLAUNCH_HOSTNAME"):

@@ -101,7 +101,10 @@ def _membership() -> "dict[str, Any]":
 
 
 def _has_kvstore() -> bool:
-    """MXNet keeps no list of its stores, so this looks through the heap."""
+    """Whether this Python has joined a distributed kvstore.
+
+    MXNet keeps no list of its stores, so this looks through the heap.
+    """
     kind = _ask("mxnet.kvstore", lambda module: module.KVStore)
     if not kind or os.environ.get("DMLC_ROLE") != "worker":
         return False
@@ -150,7 +153,10 @@ def _failed_children(error: "Any") -> "list[dict[str, Any]]":
 
 
 def _worker_errors(error: BaseException) -> "dict[int, str]":
-    """Ray Train cuts the middle out of what it quotes, and with that often the error's name."""
+    """Finds the whole message of each of Ray Train's ranks.
+
+    Ray Train cuts the middle out of what it quotes, and with that often the error's name.
+    """
     if type(error).__name__ != "WorkerGroupError":
         return {}
     quoted = str(error)

@@ -38,7 +38,10 @@ def _runnable(path: str) -> "tuple[str, bytes]":
 
 
 def _nameless_copy(content: bytes) -> str:
-    """Nobody has to remove it. Not memfd_create, which some builds of Python lack."""
+    """Gives a path to a copy that has no name.
+
+    Nobody has to remove it. Not memfd_create, which some builds of Python lack.
+    """
     import tempfile
 
     with tempfile.TemporaryDirectory() as folder:

@@ -122,7 +122,10 @@ def _link(path: str) -> str:
 
 
 def _text(path: str) -> str:
-    """Empty if it cannot be read. The program may have replaced ``open`` and ``os.read``."""
+    """Reads a file.
+
+    Empty if it cannot be read. The program may have replaced ``open`` and ``os.read``.
+    """
     try:
         descriptor = open_path(path, os.O_RDONLY)
         try:

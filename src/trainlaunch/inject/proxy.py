@@ -8,7 +8,10 @@ from . import JOB_VARIABLE, control
 
 
 def main(rank_variable: str = "", ranks_per_host: str = "", *hosts: str) -> int:
-    """With arguments, the hosts share this machine, and the rank goes to the one it belongs to."""
+    """Asks for the rank, and gives its status.
+
+    With arguments, the hosts share this machine, and the rank goes to the one it belongs to.
+    """
     cpus = list(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
     request = control.RankRequest(dict(os.environ), cpus).encode()
     rights = []

@@ -26,7 +26,7 @@ def main(rank: str) -> None:
 
 
 def _write(target: int, lines: "list[bytes]") -> None:
-    """In pieces that a pipe keeps apart from those of the other ranks."""
+    """Writes lines in pieces that a pipe keeps apart from those of the other ranks."""
     pieces = [b""]
     for line in lines:
         if len(pieces[-1]) + len(line) > select.PIPE_BUF:

@@ -74,7 +74,10 @@ class _ControlConnection(_socket.socket):
         self._lock = _thread.RLock()
 
     def __del__(self) -> None:
-        """MPI waits for its peers after the interpreter has freed its objects."""
+        """Reports that the Python is exiting.
+
+        MPI waits for its peers after the interpreter has freed its objects.
+        """
 
     def is_open(self) -> bool:
         try:
@@ -177,7 +180,10 @@ class _Watch:
         return starting.acquire(timeout=5)
 
     def _answer(self, connection: _ControlConnection, starting: _thread.LockType) -> None:
-        """Holding the GIL, a thread can read every stack without a race, and interrupts no call."""
+        """Answers the launcher's questions.
+
+        Holding the GIL, a thread can read every stack without a race, and interrupts no call.
+        """
         starting.release()
         try:
             while connection.is_open() and connection.recv(4096):
@@ -269,7 +275,10 @@ def _watch_fork(process: object = None) -> None:
 
 
 def _watch_fork_if_it_joins() -> None:
-    """Any other fork may need to stay a single thread, unless it makes a process group."""
+    """Watches a fork once it joins a collective.
+
+    Any other fork may need to stay a single thread, unless it makes a process group.
+    """
     c10d: Any = sys.modules["torch.distributed.distributed_c10d"]
     update = c10d._update_default_pg
 

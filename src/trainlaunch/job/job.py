@@ -163,7 +163,7 @@ class Job:
             )
 
     def _have_launcher_run(self) -> Outcome | None:
-        """In a training module's process, the job is a launch. Elsewhere this gives None."""
+        """Has the launcher run the job, if this is a training module's process. Else gives None."""
         if MODULE_VARIABLE not in os.environ or self.parts.training_module:
             return None
         from trainlaunch.job.launch_requests import Caller

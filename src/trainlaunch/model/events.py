@@ -126,7 +126,7 @@ def seconds_by_activity(events: Sequence[Event], now: float) -> Dict[str, float]
 
 
 def failures_in(events: Sequence[Event]) -> List[Tuple[Event, Failure]]:
-    """This host's own, and each attempt's cause where that is another's."""
+    """This host's own failures, and each attempt's cause where that is another's."""
     found: Dict[Tuple[int, str, Optional[int], str], Tuple[Event, Failure]] = {}
     for event in events:
         failure = event.failure if isinstance(event, FailureFound) else None

@@ -83,7 +83,7 @@ class Frame(Record):
 
 
 def is_users(path: str) -> bool:
-    """False for a file of a library, or of Python itself."""
+    """Whether a file is the user's, and not a library's or Python's own."""
     return not re.search(r"^<(?!string|stdin)|-packages/|/lib(64)?/python\d", path)
 
 
@@ -288,12 +288,12 @@ class Exit(Record):
 
     @property
     def has_crashed(self) -> bool:
-        """It has raised or has been killed, as opposed to choosing its status."""
+        """Whether it has raised or has been killed, as opposed to choosing its status."""
         return self.has_words or (self.status or 0) < 0 or self.out_of_memory
 
     @property
     def speaks_for_a_rank(self) -> bool:
-        """It is a rank, or the program behind a rank's wrapper, as opposed to a probe there."""
+        """Whether it is a rank or the program behind a rank's wrapper, and no probe there."""
         is_judged = {Handling.DETACHED, Handling.EXAMINED, Handling.EXCUSED} & set(self.handlings)
         is_behind_wrapper = self.role is Role.PROGRAM and self.rank is not None and not is_judged
         return self.role is Role.RANK or is_behind_wrapper

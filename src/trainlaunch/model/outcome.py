@@ -158,7 +158,7 @@ def in_words(status: int) -> str:
     return f"exited with status {status}{suffix}"
 
 
-def crash_signal(status: int | None) -> int | None:
+def crash_signal(status: Optional[int]) -> Optional[int]:
     """The signal by which a process crashed or was killed, if the status tells of one.
 
     A shell passes signal n on as 128 + n, and a Python that calls ``sys.exit(-n)`` as 256 - n.

@@ -100,7 +100,10 @@ class Ssh(Record):
 
 @dataclass(frozen=True)
 class Plan(Record):
-    """Every task must exit 0. Services run until every task on every tied host has ended."""
+    """What one host runs.
+
+    Every task must exit 0. Services run until every task on every tied host has ended.
+    """
 
     tasks: Sequence[Command] = ()
     services: Sequence[Command] = ()

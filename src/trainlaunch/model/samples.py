@@ -14,7 +14,7 @@ _MOST_NUMBERS = 60_000
 
 @dataclass(frozen=True)
 class Sample(Record):
-    """Of a span of time that ends at ``time``: the mean use, the most memory, the least room."""
+    """The mean use, the most memory and the least room, in a span that ends at ``time``."""
 
     time: float
     seconds: float
@@ -87,7 +87,7 @@ def _combine(
 
 
 def idle_gpus(samples: Iterable[Sample]) -> Sequence[str]:
-    """Those that were never seen at work."""
+    """The GPUs that were never seen at work."""
     busiest: dict[str, float] = {}
     for sample in samples:
         busiest = _combine(busiest, sample.gpu_percent, max)

@@ -99,7 +99,10 @@ class RayRunner(DistributedRunner):
 
 
 def _token(env: Environment) -> str:
-    """Hosts can agree on one only through the job's secret. Ray sends it unencrypted."""
+    """The token for Ray's authentication, or "".
+
+    Hosts can agree on one only through the job's secret. Ray sends it unencrypted.
+    """
     if len(env.distribution_hosts) == 1:
         return os.urandom(32).hex()
     secret = job_secret(env)
@@ -107,7 +110,10 @@ def _token(env: Environment) -> str:
 
 
 def _authentication(env: Environment, token: str) -> dict[str, str]:
-    """Ray does not start without a token, unless it is told to."""
+    """The variables for Ray's authentication.
+
+    Ray does not start without a token, unless it is told to.
+    """
     if "RAY_AUTH_TOKEN" in env.variables or "RAY_AUTH_TOKEN_PATH" in env.variables:
         return {"RAY_AUTH_MODE": "token"}
     if token and env.variables.get("RAY_AUTH_MODE") != "disabled":

@@ -24,7 +24,7 @@ _DEEPSPEED_ALIASES = {
 
 
 class TorchRunner(DistributedRunner):
-    """Every host runs torchrun, which sees neither the script nor its arguments."""
+    """Runs torchrun on every host. That sees neither the script nor its arguments."""
 
     name = "torch_distributed"
     ports = (ranks.MASTER_PORT,)

@@ -37,7 +37,7 @@ def attach(job: T, /, **settings: Any) -> T:
 
 
 def _describe(job: object) -> SdkJob:
-    """By the names of its classes, so that no SDK need be installed to tell."""
+    """Tells an object's SDK by the names of its classes, so that none need be installed."""
     classes = {f"{kind.__module__}.{kind.__name__}" for kind in type(job).__mro__}
     for kind in (ModelTrainerJob, EstimatorJob):
         if kind.sdk_class in classes:

@@ -55,7 +55,10 @@ def files() -> dict[str, bytes]:
 
 
 def key_prefix() -> str:
-    """Named by content, so that a waiting job or a saved pipeline keeps the bundle that it has."""
+    """The bundle's place in a bucket.
+
+    Named by content, so that a waiting job or a saved pipeline keeps the bundle that it has.
+    """
     digest = hashlib.sha256(b"".join(files().values())).hexdigest()
     return f"trainlaunch/{trainlaunch.__version__}-{digest[:12]}"
 

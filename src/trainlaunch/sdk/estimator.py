@@ -89,7 +89,7 @@ class EstimatorJob(SdkJob):
         return not (session.local_mode or isinstance(session, PipelineSession))
 
     def _upload(self) -> str:
-        """To the bucket that gets the job's code, with the key that the code gets."""
+        """Uploads the bundle to the bucket that gets the job's code, with the code's key."""
         from sagemaker.s3 import S3Uploader, parse_s3_url
 
         estimator, session = self.original, self.original.sagemaker_session

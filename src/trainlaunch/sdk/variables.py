@@ -91,7 +91,10 @@ def _is_pipeline_variable(value: object) -> bool:
 
 
 def _ways_in(own: Mapping[str, Any]) -> dict[str, Any]:
-    """Only variables and channels survive tuning, which has no field for an entry point."""
+    """The variables that make an image start the bundle.
+
+    Only variables and channels survive tuning, which has no field for an entry point.
+    """
     path = own.get("PYTHONPATH", "")
     if not isinstance(path, str):
         raise LaunchError("attach must add to PYTHONPATH. Make it a string, not a parameter.")

@@ -47,7 +47,10 @@ class StrictMember(tarfile.TarInfo):
 
     @classmethod
     def fromtarfile(cls, tar: tarfile.TarFile) -> Any:
-        """tarfile would take a damaged or missing header for the archive's end."""
+        """Reads the next header.
+
+        tarfile would take a damaged or missing header for the archive's end.
+        """
         try:
             return super().fromtarfile(tar)
         except tarfile.HeaderError as error:

@@ -36,7 +36,10 @@ def check_name(name: str | None, directory: str, key: str = "the entry point") -
 
 
 def _as_saved(path: str, directory: str) -> str:
-    """macOS saves an accent as a character of its own, and keyboards do not type it so."""
+    """The name as the disk spells it.
+
+    macOS saves an accent as a character of its own, and keyboards do not type it so.
+    """
     spellings = path, unicodedata.normalize("NFC", path), unicodedata.normalize("NFD", path)
     return next((s for s in spellings if os.path.exists(os.path.join(directory, s))), path)
 
@@ -90,7 +93,10 @@ def _may_be_installed(name: str, directory: str) -> bool:
 
 
 def _runs_as_module(name: str, kind: str, directory: str) -> bool:
-    """Otherwise as a script, which can import the files beside it."""
+    """Whether the entry point runs with ``-m``.
+
+    Otherwise as a script, which can import the files beside it.
+    """
     if "." in name[:-3] or name.startswith("-"):
         return False
     top, folder = name.partition("/")[0], os.path.dirname(name)
@@ -177,7 +183,10 @@ def is_package(directory: str) -> bool:
 
 
 def read_pyproject(directory: str) -> dict[str, Any] | None:
-    """None if it is not TOML, or if we run from a bundle on an old Python that lacks tomli."""
+    """Reads pyproject.toml.
+
+    None if it is not TOML, or if we run from a bundle on an old Python that lacks tomli.
+    """
     try:
         if sys.version_info >= (3, 11):
             import tomllib

@@ -52,7 +52,10 @@ def _from_s3(uri: str, folder: Folder, region: str | None) -> None:
 
 def _copy(source: str, directory: str, folder: Folder) -> None:
     def left_out(parent: str, names: list[str]) -> list[str]:
-        """copytree's own check for dangling links takes every relative link for one."""
+        """Names what is not copied.
+
+        copytree's own check for dangling links takes every relative link for one.
+        """
         dangling = [name for name in names if not os.path.exists(os.path.join(parent, name))]
         for name in dangling:
             skip(os.path.join(parent, name), "it is a link to nothing")

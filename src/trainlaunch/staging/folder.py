@@ -19,7 +19,10 @@ MOST_FILES = 250_000
 
 
 class Folder:
-    """Leaving the block without an error moves everything into ``directory``."""
+    """The code's folder while it is built.
+
+    Leaving the block without an error moves everything into ``directory``.
+    """
 
     def __init__(self, directory: str) -> None:
         self._directory = directory
@@ -74,7 +77,10 @@ class Folder:
         skip(name, "it links to no file of the code, or would replace one")
 
     def add_link(self, name: str, target: str) -> None:
-        """Links come last, so that nothing is written through one, and none replaces a file."""
+        """Notes a symbolic link.
+
+        Links come last, so that nothing is written through one, and none replaces a file.
+        """
         if self._path_of(name):
             self._links.append((os.path.normpath(name).lstrip("/"), target))
 
@@ -139,7 +145,7 @@ class Budget:
         self.bytes = self.files = 0
 
     def spend(self, size: int, files: int = 1) -> None:
-        """Call it before writing."""
+        """Counts what is about to be written."""
         self.bytes += size
         self.files += files
         if self.bytes > MOST_BYTES or self.files > MOST_FILES:

@@ -40,7 +40,7 @@ _HASH_OR_OWN_PATH = r"(?m)--hash|^\s*(-e\s*|--editable[ =])?\."
 
 
 class Installer:
-    """uv where it suits, and then pip, because uv is stricter in many ways."""
+    """Installs with uv where it suits, and then with pip, because uv is stricter in many ways."""
 
     def __init__(self, variables: dict[str, str], requirements_text: str) -> None:
         self._uv = uv_install(variables, requirements_text)
@@ -71,7 +71,10 @@ class Installer:
         return self._explain(status, argv, {**self._variables, **_PIP_TELLS}) if status else 0
 
     def _explain(self, status: int, argv: list[str], variables: dict[str, str]) -> int:
-        """Both take an index's refusal for an empty answer. A second run makes them tell."""
+        """Finds out why an install has failed.
+
+        Both take an index's refusal for an empty answer. A second run makes them tell.
+        """
         if not re.search(_NO_SUCH_NAME, self.errors) or "Retrying" in self.errors:
             return status
         done = subprocess.run(argv, env=variables, capture_output=True)

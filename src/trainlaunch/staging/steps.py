@@ -20,7 +20,10 @@ INSTALLED_VARIABLE = "TRAINLAUNCH_INSTALLED"
 
 
 def fetch_step(env: Environment, name: str) -> Command | None:
-    """None when the image or an earlier run has already put the entry point there."""
+    """The command that fetches the code.
+
+    None when the image or an earlier run has already put the entry point there.
+    """
     source, directory = without_file_scheme(env.submit_directory), env.code_dir
     if "://" not in source:
         source = os.path.abspath(source)
@@ -48,7 +51,7 @@ def tidy(directory: str) -> None:
 def install_steps(
     env: Environment, kind: str, directory: str, copy: str | None = None, *, strict: bool = False
 ) -> dict[str, Command]:
-    """By the name of their phase, in order. The code may so far be only in ``copy``.
+    """The installs, by their phases and in order. The code may so far be only in ``copy``.
 
     Unless ``strict``, a script may run though the pyproject.toml beside it cannot be installed.
     """

@@ -75,7 +75,10 @@ def _may_exist(location: str) -> bool:
 
 
 def _sees_what_pip_sees() -> bool:
-    """uv knows one folder of packages. It would fetch again a framework that lives in another."""
+    """Whether uv would find all installed packages.
+
+    uv knows one folder of packages. It would fetch again a framework that lives in another.
+    """
     own = sysconfig.get_path("purelib")
     others = [path for path in sys.path if path.endswith("-packages") and path != own]
     return os.access(own, os.W_OK) and not any(

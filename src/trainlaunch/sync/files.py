@@ -31,7 +31,7 @@ def walk(
     before_listing: Callable[[str], None] = lambda folder: None,
     on_error: Callable[[str, str], None] = lambda name, reason: None,
 ) -> Iterator[tuple[str, Version]]:
-    """Regular files, and links to them. A link to a folder could lead anywhere, or in a circle."""
+    """Lists regular files, and links to them. A link to a folder could lead anywhere."""
     names = [top]
     while names:
         name = names.pop()
@@ -127,7 +127,10 @@ class Source:
         return checksum == receipt.checksum
 
     def check_whole(self) -> None:
-        """Call after reading all of it. A file that only grew or moved meanwhile is fine."""
+        """Raises if the file was rewritten while it was read.
+
+        Call after reading all of it. A file that only grew or moved meanwhile is fine.
+        """
         changed = version_of(os.fstat(self._descriptor)) != self._version
         if changed and not self.matches(self.receipt()):
             raise Rewritten

@@ -31,7 +31,7 @@ class Scanner:
         self._sweep = sweep
 
     def _add_all(self, files: Iterable[tuple[str, Version]]) -> None:
-        """Those that look unchanged go last, in case time runs out."""
+        """Adds files to the backlog. Those that look unchanged go last, in case time runs out."""
         for name, _ in sorted(files, key=lambda file: self._ledger.holds(*file)):
             self._backlog.add(name)
 
@@ -145,7 +145,10 @@ class Listener(Scanner):
             self._backlog.add(name)
 
     def _is_link(self, name: str) -> bool:
-        """A new link is complete at once, and is never closed."""
+        """Whether it is a link of either kind.
+
+        A new link is complete at once, and is never closed.
+        """
         try:
             status = os.lstat(os.path.join(self._directory, name))
         except OSError:

@@ -149,7 +149,10 @@ class _Size:
 
 
 def _as_unicode(name: str) -> str:
-    """A key must be UTF-8, and a file's name need not be. Other bytes become ``%XX``."""
+    """Turns a file's name into a key.
+
+    A key must be UTF-8, and a file's name need not be. Other bytes become ``%XX``.
+    """
     text = os.fsencode(name).decode(errors="surrogateescape")
     return re.sub("[\udc80-\udcff]", lambda byte: f"%{ord(byte[0]) - 0xDC00:02X}", text)
 

@@ -112,7 +112,10 @@ class Bars:
 
 
 def _is_whole_bar(text: bytes) -> bool:
-    """Other bars than tqdm's have no end that could be told."""
+    """Whether a bar has been drawn to its end.
+
+    Other bars than tqdm's have no end that could be told.
+    """
     found = _TQDM.search(text)
     return not found or found.end() == len(text)
 

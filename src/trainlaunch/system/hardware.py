@@ -42,7 +42,7 @@ def count_gpus(variables: Mapping[str, str], timeout: float) -> int:
 
 
 def read_gpus(variables: Mapping[str, str], timeout: float) -> list[Gpu]:
-    """Empty if nvidia-smi gives no answer."""
+    """Reads every GPU. The list is empty if nvidia-smi gives no answer."""
     gpus = []
     for line in (probe(_QUERY, variables, timeout) or "").splitlines():
         values = [int(word) if word.strip().isdecimal() else None for word in line.split(",")]
@@ -108,7 +108,7 @@ def oom_kills(root: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgroup
 
 
 def memory_limit(root: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgroup") -> int:
-    """In bytes."""
+    """The bytes that this container may use."""
     texts = _cgroup_files(root, membership, "memory.limit_in_bytes", "memory.max")
     machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min([machine, *(int(text) for text in texts if text.strip().isdecimal())])

@@ -49,7 +49,10 @@ def fork_launcher(on_killed: Callable[[int], int]) -> None:
 
 
 def _open_standard_streams() -> None:
-    """If one is closed, the next file or socket would take its number and receive the log."""
+    """Opens any of descriptors 0 to 2 that is closed.
+
+    If one is closed, the next file or socket would take its number and receive the log.
+    """
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)
@@ -111,7 +114,7 @@ def _kill_descendants(deadline: float) -> None:
 
 
 def _die_with_init(lifeline: int) -> None:
-    """Whoever kills ``train`` means the whole job."""
+    """Kills the job when init has gone. Whoever kills ``train`` means the whole job."""
     os.read(lifeline, 1)
     try:
         _adopt_orphans()

@@ -32,7 +32,7 @@ class _Handler(logging.Handler):
 
 
 def log_to_stderr(prefix: str = "trainlaunch") -> None:
-    """For commands, and for helper processes, whose stderr the launcher relays."""
+    """Sets up the log of a command, or of a helper process, whose stderr the launcher relays."""
     _Handler(prefix, STDERR.write)
 
 

@@ -57,7 +57,10 @@ def parents_first(processes: Iterable[psutil.Process]) -> list[psutil.Process]:
 
 
 def wait_until_gone(processes: list[psutil.Process], seconds: float = float("inf")) -> None:
-    """They are not our children, so only polling can tell. psutil's own wait would reap."""
+    """Waits for processes to end.
+
+    They are not our children, so only polling can tell. psutil's own wait would reap.
+    """
     deadline = time.monotonic() + seconds
     while any(map(is_alive, processes)) and time.monotonic() < deadline:
         time.sleep(0.02)

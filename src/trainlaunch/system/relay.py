@@ -235,7 +235,7 @@ class Relay:
         return True
 
     def _remember(self, recent: bytes, added: int) -> None:
-        """The last ``added`` bytes are new."""
+        """Keeps the end of the output. The last ``added`` bytes are new."""
         self._keep_traceback(recent, len(recent) - added)
         if self._awaited and self._awaited[0] in recent:
             announce, self._awaited = self._awaited[1], None
@@ -304,7 +304,7 @@ def tagged(lines: bytes, tag: bytes) -> bytes:
 
 
 def outlet_to(write: Callable[[bytes], None], tag: str | None) -> Bytes | WholeLines:
-    """Byte for byte without a tag, and else in whole lines behind it."""
+    """An outlet that writes byte for byte without a tag, and else in whole lines behind it."""
     if tag is None:
         return Bytes(write)
     prefix = tag.encode()

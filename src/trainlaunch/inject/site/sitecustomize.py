@@ -45,7 +45,10 @@ class _Loader:
 
     def at_exit(self):
         # type: () -> None
-        """The program may have replaced ``sys.excepthook``."""
+        """Reports an exception that our hook has not seen.
+
+        The program may have replaced ``sys.excepthook``.
+        """
         if self.watcher or hasattr(sys, "last_value"):
             self.call("at_exit")
 
@@ -75,7 +78,10 @@ def _load(module):
 
 def _is_plain_python():
     # type: () -> bool
-    """False in a sub-interpreter, at a prompt, and in another program that embeds Python."""
+    """Whether this is an ordinary interpreter.
+
+    False in a sub-interpreter, at a prompt, and in another program that embeds Python.
+    """
     if "_signal" not in sys.modules or sys.flags.inspect or not getattr(sys, "argv", None):
         return False
     try:

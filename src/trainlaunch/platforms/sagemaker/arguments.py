@@ -24,7 +24,7 @@ def for_script(values: Mapping[str, Any], settings: Settings) -> list[str]:
 
 
 def as_passed(values: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
-    """Those that are not dropped, in their order, by the names that the script knows."""
+    """The hyperparameters that are not dropped, in order, by the names that the script knows."""
     spell = _hyphenated if settings.arg_hyphens else str
     names: dict[str, str] = {}
     for name in (name for name in values if name not in settings.drop_args):
@@ -37,7 +37,10 @@ def as_passed(values: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
 
 
 def _hyphenated(name: str) -> str:
-    """Leading underscores stay, or they would run into the option's own dashes."""
+    """Spells a name with hyphens.
+
+    Leading underscores stay, or they would run into the option's own dashes.
+    """
     rest = name.lstrip("_")
     return name[: len(name) - len(rest)] + rest.replace("_", "-")
 

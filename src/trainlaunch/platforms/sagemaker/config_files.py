@@ -40,7 +40,10 @@ def read_resources(base_dir: str, variables: Mapping[str, str]) -> dict[str, Any
 
 
 def read_checkpoint_path(base_dir: str) -> str:
-    """Only a job that keeps checkpoints has the file. No job fails for a broken one."""
+    """The checkpoints' folder, if the job names one.
+
+    Only a job that keeps checkpoints has the file. No job fails for a broken one.
+    """
     try:
         return str(read(base_dir, CHECKPOINTS).get("LocalPath") or "")
     except LaunchError:
@@ -48,7 +51,7 @@ def read_checkpoint_path(base_dir: str) -> str:
 
 
 def read_more_hyperparameters(base_dir: str, setting: str) -> dict[str, Any]:
-    """Ordinary JSON, returned in the encoding of hyperparameters.json."""
+    """Reads a file of ordinary JSON into the encoding of hyperparameters.json."""
     path = os.path.join(base_dir, "input", "data", setting)
     if not os.path.isfile(path):
         raise LaunchError(
@@ -83,7 +86,7 @@ def unknown_hosts(base_dir: str) -> LaunchError:
 
 
 def completed(resources: Mapping[str, Any]) -> dict[str, Any]:
-    """A single host need not be named twice."""
+    """Fills in ``current_host``. A single host need not be named twice."""
     hosts = resources.get("hosts")
     if isinstance(hosts, list) and len(hosts) == 1 and resources.get("current_host") is None:
         return {**resources, "current_host": hosts[0]}

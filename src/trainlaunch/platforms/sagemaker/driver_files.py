@@ -61,7 +61,10 @@ class DriverFiles(Record):
 
 
 def read(base_dir: str) -> DriverFiles | None:
-    """None if this is no such job. Raises LaunchError for one that we would not run as meant."""
+    """Reads the channel.
+
+    None if this is no such job. Raises LaunchError for one that we would not run as meant.
+    """
     folder = os.path.join(base_dir, "input", "data", CHANNEL)
     if not os.path.exists(os.path.join(folder, _SOURCE_CODE)):
         return None

@@ -78,7 +78,7 @@ def _code_dir(env: SageMakerEnvironment, files: DriverFiles, *, is_tuned: bool) 
 def _hyperparameters(
     env: SageMakerEnvironment, files: DriverFiles, *, is_tuned: bool
 ) -> Mapping[str, Any]:
-    """Those that are for the script."""
+    """The hyperparameters that are for the script."""
     if not is_tuned:
         ours = KEYS["processes_per_host"] if env.settings.distribution else None
         return {

@@ -79,7 +79,10 @@ def replaced(command: str) -> Optional[str]:
 
 
 def warn_if_replaced() -> None:
-    """trainlaunch-watch.pth calls this in any program named ``train``, which may not be ours."""
+    """Warns if this program is AWS's ``train``.
+
+    trainlaunch-watch.pth calls this in any program named ``train``, which may not be ours.
+    """
     found = replaced(sys.argv[0])
     if found:
         print(f"trainlaunch: warning: This is AWS's `train`. {found}", file=sys.stderr)

@@ -38,7 +38,7 @@ def _is_installed() -> bool:
 
 
 def _unpack() -> str:
-    """Never into a channel, which may be the user's own folder. Returns a folder for sys.path."""
+    """Unpacks the package, never into a channel. Returns a folder for sys.path."""
     import tempfile
     import zipfile
 

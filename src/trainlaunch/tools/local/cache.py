@@ -96,7 +96,10 @@ class Cache:
         return (status.st_size, status.st_mtime) == (stored.size, stored.modified)
 
     def _remembered(self, uri: str, question: Any, answer: Iterator[Object]) -> Sequence[Object]:
-        """Without a network or a login, an earlier answer serves if all its objects are here."""
+        """Gives S3's answer, and stores it.
+
+        Without a network or a login, an earlier answer serves if all its objects are here.
+        """
         from botocore.exceptions import BotoCoreError
 
         path = os.path.join(self.directory, "listings", _digest(question))
@@ -117,7 +120,7 @@ class Cache:
 
     @functools.cached_property
     def _reader(self) -> Reader:
-        """Made on first use, because boto3 takes a while to load and most runs need none."""
+        """The reader, made on first use because boto3 loads slowly and most runs need none."""
         return Reader(self._region)
 
 

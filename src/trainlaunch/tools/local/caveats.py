@@ -27,7 +27,7 @@ _WITHOUT_PROCESS_COUNT = {
 
 
 def check_process_count(env: Environment) -> None:
-    """Call it if --processes-per-host was given."""
+    """Warns if --processes-per-host, which has been given, does nothing."""
     if not env.distributions:
         log.warning("--processes-per-host does nothing without a --distribution, such as direct")
     elif _WITHOUT_PROCESS_COUNT.issuperset(env.distributions):

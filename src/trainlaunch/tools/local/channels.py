@@ -96,7 +96,10 @@ class Channels:
         ]
 
     def tidy(self, host_dir: str) -> None:
-        """Hard links would keep the data on the disk after the cache has been deleted."""
+        """Removes a host's links to the data.
+
+        Hard links would keep the data on the disk after the cache has been deleted.
+        """
         shutil.rmtree(os.path.join(host_dir, _LINKS), ignore_errors=True)
 
     def _share(self, channel: Input, host: str, epoch: int) -> Sequence[Item]:
@@ -128,7 +131,10 @@ def place(files: Mapping[str, str], folder: str, put: Callable[[str, str], objec
 
 
 def _is_listed(channel: Input) -> bool:
-    """Otherwise it is a file or a folder here, which every host gets whole."""
+    """Whether the channel's files must be listed.
+
+    Otherwise it is a file or a folder here, which every host gets whole.
+    """
     return channel.location.startswith("s3://") or bool(
         channel.is_sharded
         or channel.mode == "Pipe"

@@ -46,7 +46,7 @@ def _download(uri: str, store: str, cache: Cache) -> None:
 
 
 class SeparateCheckpoints:
-    """As on SageMaker: each host starts with a copy, and the others never see what it saves."""
+    """Gives each host a copy of the checkpoints that no other sees, as on SageMaker."""
 
     def __init__(self, store: str, folders: dict[str, str]) -> None:
         """``folders`` has each host's own."""

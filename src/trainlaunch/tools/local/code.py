@@ -99,7 +99,10 @@ def own_code(script: str, source_dir: str | None) -> Code:
 
 
 def edited_code(script: str, source_dir: str | None, program: str) -> Code:
-    """If the job's ``program`` is in a subfolder, the user's copy of it is in one too."""
+    """The user's own copy of a replayed job's code.
+
+    If the job's ``program`` is in a subfolder, the user's copy of it is in one too.
+    """
     path = os.path.abspath(script)
     if not source_dir and program and path.endswith(f"/{program}"):
         return own_code(path, path[: -len(program)])
@@ -113,7 +116,7 @@ def source_folder(path: str) -> str:
 
 
 def job_code(program: str, source: str) -> Code:
-    """For a program that the job names, which is never looked for in the current directory."""
+    """The code of a program that the job names. It is never sought in the current directory."""
     name = entry_points.check_name(program, f"{USUAL_BASE_DIR}/code")
     return own_code(os.path.abspath(os.path.join(source, name)), source)
 

@@ -63,7 +63,7 @@ def _split(words: Sequence[str]) -> list[_Piece]:
 
 
 def _is_one_value(following: Sequence[str]) -> bool:
-    """As after ``--lr``, but not after ``--fp16`` or ``--ids``."""
+    """Whether one value follows, as after ``--lr``, but not after ``--fp16`` or ``--ids``."""
     if not following or following[0].startswith("--"):
         return False
     return len(following) == 1 or following[1].startswith("-") or "=" in following[1]

@@ -48,7 +48,7 @@ class Controller:
             signal.signal(number, lambda number, _: self._requests.append(number))
 
     def fail(self, fault: str) -> None:
-        """Any thread may call it."""
+        """Fails the run. Any thread may call it."""
         self.fault = self.fault or fault
 
     def watch(self, hosts: Sequence[RunningHost]) -> None:

@@ -116,7 +116,10 @@ def _upload(job: LocalJob, source_code: dict[str, Any], cache: Cache, scratch: s
 
 
 def _with_process_count_as_variable(job: LocalJob) -> LocalJob:
-    """Here, the script would get the hyperparameter as an argument."""
+    """Moves the number of processes to a variable.
+
+    Here, the script would get the hyperparameter as an argument.
+    """
     key, hyperparameters = KEYS["processes_per_host"], dict(job.hyperparameters)
     variables = {**job.variables, key: hyperparameters.pop(key)}
     return job.replace(hyperparameters=hyperparameters, variables=variables)

@@ -48,5 +48,5 @@ def link_or_copy(path: str, target: str) -> None:
 
 
 def is_inside(path: str, folder: str) -> bool:
-    """Also true of the folder itself."""
+    """Whether a path is that folder or lies in it."""
     return os.path.commonpath([path, folder]) == folder

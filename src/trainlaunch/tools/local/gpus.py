@@ -36,7 +36,7 @@ def has_gpus(instance_type: str) -> bool:
 
 
 def find_gpus(variables: Mapping[str, str]) -> list[LocalGpu] | None:
-    """Those that the variables let a process use. None if the machine has none at all."""
+    """The GPUs that the variables let a process use. None if the machine has none at all."""
     listing = probe(["nvidia-smi", "--list-gpus"], variables, Settings.probe_timeout) or ""
     whole = dict(re.findall(r"(?m)^GPU (\d+):? *(.*)", listing))
     if not whole:
@@ -54,7 +54,10 @@ def find_gpus(variables: Mapping[str, str]) -> list[LocalGpu] | None:
 
 
 def divide(gpus: Sequence[LocalGpu], job: LocalJob) -> dict[str, Sequence[LocalGpu]]:
-    """In equal shares, because ranks are counted so. A host of a CPU instance type gets none."""
+    """Divides the GPUs among the hosts.
+
+    In equal shares, because ranks are counted so. A host of a CPU instance type gets none.
+    """
     takers = [
         host
         for group in job.instance_groups

@@ -44,7 +44,7 @@ class RunningHost:
         return []
 
     def signal(self, number: int) -> None:
-        """SIGKILL takes the whole host."""
+        """Signals the host's first process. SIGKILL takes the whole host."""
         processes = self.processes()[: None if number == signal.SIGKILL else 1]
         if processes and self._wrappers and number == signal.SIGKILL:
             # unshare cannot die of its child's SIGKILL. It would complain, and exit 1.
@@ -56,7 +56,10 @@ class RunningHost:
 
 
 class Hosts:
-    """Each host's ``/opt/ml`` is the folder of its name in ``directory``."""
+    """A cluster on this machine.
+
+    Each host's ``/opt/ml`` is the folder of its name in ``directory``.
+    """
 
     #: For the user: what was chosen, and how it differs from SageMaker.
     description = ""

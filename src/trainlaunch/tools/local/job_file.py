@@ -134,12 +134,15 @@ def _api_fields() -> dict[str, Any]:
 
 
 def _plain(name: str) -> str:
-    """Version 3 of the SDK spells the API's names in snake case."""
+    """A key without its case and underscores.
+
+    Version 3 of the SDK spells the API's names in snake case.
+    """
     return name.strip().replace("_", "").lower()
 
 
 def _fields(content: dict[str, Any], known: Sequence[str], path: str) -> dict[str, Any]:
-    """Under the API's own names, and without those that are null."""
+    """An object's fields under the API's own names, without those that are null."""
     names, fields = {_plain(name): name for name in known}, []
     for key, value in content.items():
         if _plain(key) not in names:
@@ -188,7 +191,7 @@ def _choice(text: str, shape: Any, path: str) -> str:
 
 
 def _as_text(value: Any, path: str) -> str:
-    """The API takes only strings, but people leave the quotes out."""
+    """Turns values into text. The API takes only strings, but people leave the quotes out."""
     if isinstance(value, dict) and list(value) in (["Get"], ["Std:Join"]):
         raise LaunchError(f"{path} is a pipeline's variable. Give a job that the pipeline has run.")
     if isinstance(value, _Number):

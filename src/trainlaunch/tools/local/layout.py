@@ -100,7 +100,7 @@ class Layout:
         return self._cluster.path(host, os.path.relpath(inside, USUAL_BASE_DIR))
 
     def install(self, host: str) -> None:
-        """Out here, because hosts in namespaces may have no network."""
+        """Installs the requirements outside the hosts, because those may have no network."""
         code = self._cluster.path(host, self._inputs.code.folder)
         kind = entry_points.kind_of(self._inputs.code.program, code)
         for command in steps.install_steps(self.environment(host), kind, code).values():
@@ -153,7 +153,7 @@ class Layout:
                 self._variables[host].update(gpus.confine(share, folder, variables))
 
     def _moved(self, value: str, host: str) -> str:
-        """With the paths that the host does not have changed to those that it has."""
+        """A value in which the paths that the host lacks are changed to those that it has."""
         value = _with_path_changed(value, self._job.checkpoint_path, self._checkpoint_path)
         return _with_path_changed(value, USUAL_BASE_DIR, self._cluster.base_dir(host))
 

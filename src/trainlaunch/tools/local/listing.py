@@ -52,7 +52,7 @@ def path_of(item: Item, cache: Cache) -> str:
 
 
 def _from_folder(folder: str, prefix: str) -> Iterator[Item]:
-    """In the order that S3 would list them."""
+    """Lists a folder's files in the order that S3 would."""
     entries = {e.name + "/" if e.is_dir() else e.name: e for e in os.scandir(folder)}
     for name, entry in sorted(entries.items()):
         if entry.is_file():

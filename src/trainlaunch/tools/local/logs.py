@@ -14,7 +14,7 @@ from trainlaunch.system.relay import STDERR, STDOUT, Outlet, Relay, Sink, WholeL
 
 _COLOURS = (36, 33, 32, 35, 34, 31)
 
-Watcher = Callable[[str], None]
+LineObserver = Callable[[str], None]
 
 
 class Trigger:
@@ -36,13 +36,13 @@ class Logs:
         self,
         folder: str,
         hosts: Sequence[str],
-        watchers: Sequence[Watcher],
+        observers: Sequence[LineObserver],
         triggers: Sequence[Trigger],
     ) -> None:
-        """The watchers are called one at a time, with each line as SageMaker would see it."""
+        """The observers are called one at a time, with each line as SageMaker would see it."""
         os.mkdir(folder)
         self._folder, self._hosts = folder, hosts
-        self._watchers, self._triggers = watchers, triggers
+        self._observers, self._triggers = observers, triggers
         self._lock = threading.Lock()
         self._cleanup = contextlib.ExitStack()
 
@@ -71,9 +71,9 @@ class Logs:
     def _record(self, file: Sink, lines: bytes) -> None:
         file.write(lines)
         with self._lock:
-            for line in lines[:-1].decode(errors="replace").split("\n") if self._watchers else ():
-                for watcher in self._watchers:
-                    watcher(line)
+            for line in lines[:-1].decode(errors="replace").split("\n") if self._observers else ():
+                for observer in self._observers:
+                    observer(line)
 
     def _see(self, pieces: bytes) -> None:
         for trigger in (trigger for trigger in self._triggers if not trigger.has_matched):

@@ -38,7 +38,7 @@ class Feeder:
         self._thread.start()
 
     def close(self) -> None:
-        """Call it once the host has ended."""
+        """Stops feeding. Call it once the host has ended."""
         self._closed.set()
         self._thread.join()
 

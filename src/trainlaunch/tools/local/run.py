@@ -37,7 +37,10 @@ _TRAIN = ("-m", "trainlaunch")
 def run_locally(
     options: argparse.Namespace, script_arguments: Sequence[str], *, own_runner: bool
 ) -> int:
-    """With ``own_runner``, the hosts run the program that has passed one to ``main``."""
+    """Runs ``train local``, and gives its exit status.
+
+    With ``own_runner``, the hosts run the program that has passed one to ``main``.
+    """
     launcher = _own_program() if own_runner else _TRAIN
     request = read_request(options, script_arguments)
     if not options.dry_run:

@@ -40,7 +40,7 @@ def prepare_output(given: str | None) -> str:
 
 
 def merge_folders(output: str, hosts: Sequence[str], top: str) -> dict[str, list[str]]:
-    """As SageMaker packs them into one archive. Returns the hosts behind each name that clashes."""
+    """Merges the hosts' folders as SageMaker does. Returns the hosts behind each clash."""
     owners: dict[str, list[str]] = {}
 
     def merge(host: str, folder: str) -> None:

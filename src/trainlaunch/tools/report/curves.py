@@ -51,7 +51,7 @@ def read_curves(metrics: Sequence[Metric], paths: Sequence[str]) -> list[Curves]
 
 
 def _lines(path: str) -> Iterator[str]:
-    """As on SageMaker, a progress bar's carriage return ends no line."""
+    """Reads a log's lines. As on SageMaker, a progress bar's carriage return ends no line."""
     with open(path, "rb") as file:
         content = unzipped(file)
         # That is what PowerShell's > writes.

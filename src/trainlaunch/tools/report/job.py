@@ -83,7 +83,7 @@ class FinishedJob(Record):
 
     @functools.cached_property
     def failures(self) -> list[ReportedFailure]:
-        """Each once, earliest first. A cause is in the report of every tied host."""
+        """Every failure once, earliest first. A cause is in the report of every tied host."""
         found: dict[tuple[int, str, str], ReportedFailure] = {}
         for failure in sorted((f for r in self.reports for f in r.failures), key=lambda f: f.time):
             found.setdefault((failure.attempt, failure.place, failure.summary), failure)
@@ -91,7 +91,10 @@ class FinishedJob(Record):
 
     @functools.cached_property
     def cause(self) -> ReportedCause | None:
-        """Hosts that are not tied have one each. The first to fail has ended the job."""
+        """The job's cause.
+
+        Hosts that are not tied have one each. The first to fail has ended the job.
+        """
         failed = [report for report in self.reports if report.outcome.cause]
         return min(failed, key=lambda report: report.end).outcome.cause if failed else None
 
@@ -101,7 +104,7 @@ class FinishedJob(Record):
 
     @functools.cached_property
     def attempts(self) -> dict[int, dict[str, ReportedAttempt]]:
-        """By number, in order, and then by host."""
+        """The attempts by number, in order, and then by host."""
         found: dict[int, dict[str, ReportedAttempt]] = {}
         for report in self.reports:
             for attempt in report.attempts:
@@ -120,7 +123,7 @@ class FinishedJob(Record):
 
     @functools.cached_property
     def other_failures(self) -> list[AlikeProcesses]:
-        """Those that were the cause of no attempt, earliest first."""
+        """The failures that were the cause of no attempt, earliest first."""
         causes = {number: self.cause_of(number) for number in self.attempts}
         return _grouped(
             (f.summary, f.summary, (f.host, "" if f.rank is None else f"rank {f.rank}"))
@@ -163,7 +166,10 @@ class FinishedJob(Record):
 
     @property
     def word_of_sagemaker(self) -> str:
-        """Its reason is left out where it only repeats the cause."""
+        """SageMaker's status for the job.
+
+        Its reason is left out where it only repeats the cause.
+        """
         if not self.status:
             return ""
         is_repeat = self.cause and self.cause.summary[:200] in self.failure_reason
@@ -198,7 +204,7 @@ class FinishedJob(Record):
 
     @functools.cached_property
     def snapshots(self) -> list[Snapshot]:
-        """Earliest first. A new one begins when a host takes its stacks again."""
+        """The stacks, earliest first. A new snapshot begins when a host takes its stacks again."""
         found = []
         for number, attempts in self.attempts.items():
             taken = [(stacks, host) for host, own in attempts.items() for stacks in own.stacks]
@@ -224,7 +230,7 @@ def _snapshot(attempt: int, by_host: dict[str, ReportedStacks]) -> Snapshot:
 
 
 def _grouped(entries: Iterable[tuple[str, str, tuple[str, str]]]) -> list[AlikeProcesses]:
-    """Each entry has a key, a text and a member."""
+    """Groups entries by their keys. Each entry has a key, a text and a member."""
     found: dict[str, tuple[str, dict[tuple[str, str], None]]] = {}
     for key, text, member in entries:
         found.setdefault(key, (text, {}))[1][member] = None

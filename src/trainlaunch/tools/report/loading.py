@@ -133,7 +133,10 @@ def _first_of(problems: Sequence[str]) -> list[str]:
 
 
 def _of_one_run(files: Mapping[str, Report], warnings: list[str]) -> tuple[Report, ...]:
-    """Two archives may have been unpacked into one folder. The later run is shown."""
+    """Keeps the reports of one run.
+
+    Two archives may have been unpacked into one folder. The later run is shown.
+    """
     latest_first = sorted(files.items(), key=lambda item: -item[1].end)
     latest = latest_first[0][1]
     kept: dict[str, Report] = {}

@@ -63,7 +63,7 @@ class Chart(Record):
 def over_time(
     lines: Sequence[Line], seconds: float, restarts: Sequence[float], say: Callable[[float], str]
 ) -> Chart:
-    """The x values are seconds since the job's start."""
+    """Draws lines over time. The x values are seconds since the job's start."""
     unit, size = next((u for u in _TIME_UNITS if seconds > 3 * u[1]), ("seconds", 1))
 
     def finish(axes: Any) -> None:
@@ -111,7 +111,10 @@ def sparkline(line: Line, seconds: float, top: float, *, keep_peaks: bool) -> st
 
 
 def _chart(lines: Sequence[Line], x_unit: float, finish: Callable[[Any], None]) -> Chart:
-    """Few lines get a colour each. Many become a band, with the remarkable ones on top."""
+    """Draws a chart.
+
+    Few lines get a colour each. Many become a band, with the remarkable ones on top.
+    """
     points = [(np.asarray(line.x) / x_unit, _drawable(line.y)) for line in lines]
     is_crowded = len(lines) > len(_COLOURS)
     colours, legend = iter(_COLOURS), []

@@ -57,10 +57,10 @@ class _Store(Protocol):
     """A place that holds files: the disk, or S3."""
 
     def size(self, path: str) -> int | None:
-        """None unless it is a file."""
+        """A file's size, or None if it is no file."""
 
     def names(self, folder: str, beginning: str) -> list[str]:
-        """Of the files that lie right in the folder."""
+        """The names of the files that lie right in the folder."""
 
     def open(self, path: str) -> ContextManager[IO[bytes]]: ...
 
@@ -113,7 +113,7 @@ def _read(store: _Store, path: str, findings: Findings) -> None:
 
 
 def _search_archive(path: str, stream: IO[bytes], size: int, findings: Findings) -> None:
-    """In one pass, which ends at the last host's report."""
+    """Reads the reports in an archive, in one pass that ends at the last host's."""
     with contextlib.ExitStack() as stack:
         advance: Callable[[int], object] = int
         if size > _LARGE:

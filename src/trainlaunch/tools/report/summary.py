@@ -88,7 +88,7 @@ def _table(rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 def _indented(text: str) -> list[str]:
-    """So that a job's text cannot pass for a line of ours."""
+    """Indents a job's text, so that it cannot pass for a line of ours."""
     return [f"  {line}" for line in lines_of(textwrap.dedent(text))]
 
 

@@ -94,7 +94,7 @@ class Usage(Record):
 
 
 def usage_of(reports: Sequence[Report], start: float) -> list[Usage]:
-    """For each measure of which there are samples."""
+    """The usage of each measure of which there are samples."""
     found = (
         Usage(measure, [trace for report in reports for trace in _traces(report, measure, start)])
         for measure in MEASURES

@@ -50,7 +50,7 @@ def by_number(name: str) -> tuple[str, int]:
 
 
 def listed(names: Iterable[str]) -> str:
-    """Such as "algo-1, algo-3 to algo-64", or "ranks 0, 2-511"."""
+    """Lists names briefly, as "algo-1, algo-3 to algo-64" or "ranks 0, 2-511"."""
     runs: list[list[str]] = []
     for name in (ordered := sorted(set(names), key=by_number)):
         stem, number = by_number(name)
