@@ -11,7 +11,7 @@ from typing import Any, Callable, Mapping, Sequence
 
 from sagemaker_training import environment, errors
 from trainlaunch.job.job import Job
-from trainlaunch.job.preparation import Parts
+from trainlaunch.job.planning import Parts
 from trainlaunch.model.environment import Environment
 from trainlaunch.model.errors import LaunchError
 from trainlaunch.model.events import Event, ProcessStarted, TasksStarted

@@ -9,7 +9,7 @@ from typing import Any
 
 from trainlaunch.diagnosis.masking import MASK, Masker, looks_secret
 from trainlaunch.job.container import job_for
-from trainlaunch.job.preparation import Parts, preview
+from trainlaunch.job.planning import Parts, preview
 from trainlaunch.model.environment import Environment
 from trainlaunch.model.hyperparameters import decode, to_variable
 from trainlaunch.model.plan import Command

@@ -9,15 +9,17 @@ import pwd
 import re
 import shlex
 import sys
-from typing import Mapping, Sequence
+from typing import TYPE_CHECKING, Mapping, Sequence
 
-from trainlaunch.cluster.messages import Member
 from trainlaunch.cluster.names import addresses_of
 from trainlaunch.diagnosis.masking import looks_secret
 from trainlaunch.model.environment import Environment
 from trainlaunch.model.errors import LaunchError, apt_line, missing_program
 from trainlaunch.model.plan import Command, Ssh
 from trainlaunch.system.programs import find_program
+
+if TYPE_CHECKING:
+    from trainlaunch.cluster.messages import Member
 
 # The post-quantum default of OpenSSH 9 costs a tenth of a second for each login.
 _KEY_EXCHANGE = "ecdh-sha2-nistp256"

@@ -75,7 +75,7 @@ class Loop:
 
 
 class Preparation(Protocol):
-    """One attempt's way from the Environment to a Plan. ``job/preparation.py`` goes it."""
+    """One attempt's way from the Environment to a Plan. See ``job/preparation.py``."""
 
     variables: Variables
 

@@ -18,7 +18,7 @@ from trainlaunch.job.narration import (
     opening_line,
     unused_settings,
 )
-from trainlaunch.job.preparation import Parts
+from trainlaunch.job.planning import Parts
 from trainlaunch.model.environment import Environment
 from trainlaunch.model.errors import LaunchError
 from trainlaunch.model.events import Event, TasksStarted

@@ -9,12 +9,10 @@ import signal
 from functools import partial
 from typing import TYPE_CHECKING, Callable, Sequence
 
-from trainlaunch.cluster.link import Link, join
 from trainlaunch.diagnosis.masking import masker
-from trainlaunch.host.attempt import Host
 from trainlaunch.host.variables import Variables
 from trainlaunch.inject import JOB_VARIABLE, MODULE_VARIABLE
-from trainlaunch.job.preparation import AttemptPreparation, Parts, Planner, preview
+from trainlaunch.job.planning import Parts, Planner, preview
 from trainlaunch.model.environment import Environment
 from trainlaunch.model.errors import LaunchError
 from trainlaunch.model.events import Event, failures_in
@@ -28,6 +26,7 @@ from trainlaunch.system.hardware import GpuWatch
 
 if TYPE_CHECKING:
     from trainlaunch.host.machine import RealMachine
+    from trainlaunch.job.preparation import AttemptPreparation
 
 log = logging.getLogger("trainlaunch")
 
@@ -112,6 +111,8 @@ class Job:
 
     def _run_here(self) -> Outcome:
         # A script or a training module that only imports us should not pay for this.
+        from trainlaunch.cluster.link import Link, join
+        from trainlaunch.host.attempt import Host
         from trainlaunch.host.machine import Loop, RealMachine
 
         env, hosts = self.env, self.tied_hosts
@@ -147,7 +148,7 @@ class Job:
             return Outcome(Failure(env.current_host, str(error)))
         lifecycle, link = machine.lifecycle, machine.link
         if self.parts.training_module:
-            from trainlaunch.job.launch_requests import LaunchMaker
+            from trainlaunch.job.launch_maker import LaunchMaker
 
             assert isinstance(link, Link)
             machine.make_launch = LaunchMaker(machine, link).make
@@ -175,6 +176,8 @@ class Job:
         return None
 
     def _prepare(self, restarts: int) -> AttemptPreparation:
+        from trainlaunch.job.preparation import AttemptPreparation
+
         # The same on every tied host, because horovodrun gives the leader's variables to all ranks.
         name = f"{self.link_port}-{restarts}" if len(self.tied_hosts) > 1 else None
         variables = Variables(self.env, name, restarts)

@@ -22,7 +22,7 @@ from typing import NoReturn
 from trainlaunch.inject import JOB_VARIABLE, MODULE_VARIABLE, control
 from trainlaunch.job.job import Job
 from trainlaunch.job.launch_requests import own_streams
-from trainlaunch.job.preparation import Parts
+from trainlaunch.job.planning import Parts
 from trainlaunch.model.environment import Environment
 from trainlaunch.model.errors import LaunchError
 from trainlaunch.model.outcome import Failure
