@@ -16,7 +16,7 @@ def test_scripts(tmp_path):
         text
         for page in PAGES
         for text in blocks(page, "python")
-        if not re.search(r"sagemaker|attach|\(\.\.\.|main\(", text)
+        if not re.search(r"sagemaker|attach|\(\.\.\.|main\(|\(Platform\)", text)
     ]
     assert len(scripts) == 4
     for script in scripts:

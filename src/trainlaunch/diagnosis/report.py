@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import itertools
 import json
-import logging
 import os
 import time
 from typing import Any, Callable, Iterator, Sequence
@@ -29,8 +28,6 @@ from trainlaunch.model.report import (
 from trainlaunch.model.samples import Sample
 from trainlaunch.system.hardware import memory_limit
 
-log = logging.getLogger("trainlaunch")
-
 
 def write_report(
     env: Environment,
@@ -39,7 +36,7 @@ def write_report(
     distribution: str,
     mask: Callable[[str], str],
 ) -> None:
-    """Writes it whole or not at all. Nothing here may change the outcome."""
+    """Writes it whole or not at all."""
     path = os.path.join(env.report_dir, f"{env.current_host}.json")
     try:
         built = build_report(
@@ -54,8 +51,7 @@ def write_report(
         with open(f"{path}.part", "w") as file:
             file.write(encode(built, mask))
         os.replace(f"{path}.part", path)
-    except Exception as error:
-        log.warning("The report could not be written to %s: %s", path, error)
+    finally:
         with contextlib.suppress(OSError):
             os.unlink(f"{path}.part")
 

@@ -104,7 +104,8 @@ class Children:
             for descriptor in descriptors:
                 os.close(descriptor)
         # Now, while it starts: by the time of a stop, no descriptor may be left for an import.
-        _ = self.surveyor
+        with contextlib.suppress(Exception):
+            _ = self.surveyor
         return process.pid
 
     def script_relays(self) -> list[Relay]:

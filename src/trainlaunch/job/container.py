@@ -75,10 +75,7 @@ def run_and_report(runner: Runner | None = None, *, init: int | None = None) -> 
         else:
             log.info("The job succeeded%s", " after a stop" if outcome.stopped else "")
         if job and job.env.settings.report:
-            from trainlaunch.diagnosis.report import write_report
-
-            outcome = outcome.replace(events=tuple(timeline))
-            write_report(job.env, outcome, job.samples, distribution_name(env, runner), job.mask)
+            _report(job, outcome.replace(events=tuple(timeline)), distribution_name(env, runner))
         for sync in syncs:
             sync.finish(
                 succeeded=outcome.succeeded,
@@ -127,7 +124,19 @@ def _set_up(env: Environment, platform: Platform, syncs: list[Sync]) -> None:
             syncs.append(sync)
 
 
+def _report(job: Job, outcome: Outcome, distribution: str) -> None:
+    """Writes the report. Nothing here may change the outcome."""
+    try:
+        from trainlaunch.diagnosis.report import write_report
+
+        write_report(job.env, outcome, job.samples, distribution, job.mask)
+    except Exception as error:
+        log.warning("The report could not be written to %s: %s", job.env.report_dir, error)
+
+
 def _load_the_report(event: Event) -> None:
     """Imports what only the end needs while the script runs, so that neither waits for it."""
     if isinstance(event, TasksStarted):
-        importlib.import_module("trainlaunch.diagnosis.report")
+        # A failure here must not harm the job. The end tries again.
+        with contextlib.suppress(Exception):
+            importlib.import_module("trainlaunch.diagnosis.report")
