@@ -5,6 +5,7 @@ No timeout can explain these endings, except the one that a test sets. tests/sup
 
 import re
 import signal
+import sys
 
 import pytest
 
@@ -38,6 +39,9 @@ def running(job):
 )
 @pytest.mark.quick
 def test_a_rank_fails_while_the_others_sit_in_a_collective(cluster, mpi, fault, cause, status):
+    if sys.version_info < (3, 9):
+        # There a script's path stays as it was given.
+        cause = cause.replace("/opt/ml/code/", "")
     job = cluster(COLLECTIVE, {**MPI, "then": fault, "culprit": "algo-1"}, mpi).start()
     assert job.fails().startswith(f"algo-1 rank 3: {cause}")
     assert set(job.wait().values()) == {status}

@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
-pytest.register_assert_rewrite("images.containers")
+pytest.register_assert_rewrite("containers")
 
-from images.containers import ContainerJob, Engine  # noqa: E402
+from containers import ContainerJob, Engine  # noqa: E402
 
 
 def pytest_addoption(parser):
