@@ -87,3 +87,9 @@ def test_a_dry_run_whose_engine_is_still_to_be_installed(solo):
     job.run(argv=[TRAIN, "--dry-run"])
     assert (job.status, "step: installing" in job.out.text) == (0, True)
     assert "unless the installs mend this: torchrun" in job.err.text
+
+
+def test_the_dry_run_shows_a_variable_in_which_a_service_differs_from_the_script(solo):
+    given = {"sagemaker_parameter_server_enabled": True, "sagemaker_launcher_framework": "mxnet"}
+    text = solo({"t.py": ""}, given).run(argv=[TRAIN, "--dry-run"]).out.text
+    assert re.findall(r"DMLC_ROLE=(\w+)", text) == ["scheduler", "server", "worker"]

@@ -18,7 +18,6 @@ from trainlaunch.runners.base import Runner
 from trainlaunch.sync.handle import UPLOADER
 
 _LONGEST_SHOWN = 100
-_SCRIPT_ROLES = ("task", "each rank", "each login")
 
 
 def dry_run(runner: Runner | None, *, as_json: bool) -> int:
@@ -51,11 +50,7 @@ def as_text(description: dict[str, Any]) -> str:
     lines = [f"{description['host']}: {description['role']}{tied}", f"Ports: {ports or 'none'}"]
     commands = description["commands"]
     # Commands repeat most of their variables, so each shows only what sets it apart.
-    full = [
-        command["variables"]
-        for command in commands
-        if command["role"] in _SCRIPT_ROLES and command["variables"]
-    ]
+    full = [command["variables"] for command in commands if "SM_HOSTS" in command["variables"]]
     shared = {n: v for n, v in (full or [{}])[0].items() if all(f.get(n) == v for f in full)}
     for command in commands:
         lines += ["", f"{command['role']}: {command['name']}", f"  $ {shlex.join(command['argv'])}"]

@@ -5,14 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any, Dict, Iterator
 
-from trainlaunch.cluster.messages import (
-    Failed,
-    ForLaunch,
-    FromLeader,
-    Stacks,
-    Suspected,
-    ToLeader,
-)
+from trainlaunch.cluster.messages import Failed, ForLaunch, FromLeader, Stacks, Suspected, ToLeader
 from trainlaunch.diagnosis.wording import explain
 from trainlaunch.model.record import from_json, to_json
 

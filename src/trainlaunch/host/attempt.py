@@ -8,13 +8,7 @@ from typing import Callable, Iterator, Sequence
 from trainlaunch.cluster.messages import Failed
 from trainlaunch.diagnosis.wording import Mask, explain, outline
 from trainlaunch.host.exits import ExitLog, Family
-from trainlaunch.host.interface import (
-    SCRIPTS,
-    Inquiry,
-    Machine,
-    Purpose,
-    Schedule,
-)
+from trainlaunch.host.interface import SCRIPTS, Inquiry, Machine, Purpose, Schedule
 from trainlaunch.model import events
 from trainlaunch.model.facts import ChildReport, Exit, Fact, Fault, Process, Role, Task
 from trainlaunch.model.outcome import Failure

@@ -15,11 +15,7 @@ from typing import TYPE_CHECKING, Callable, Iterable, Mapping, Sequence
 
 from trainlaunch.host.attempt import Child
 from trainlaunch.host.control import ControlSocket
-from trainlaunch.host.interface import (
-    SCRIPTS,
-    Inquiry,
-    Purpose,
-)
+from trainlaunch.host.interface import SCRIPTS, Inquiry, Purpose
 from trainlaunch.host.output import Output
 from trainlaunch.host.variables import Variables
 from trainlaunch.model.errors import LaunchError

@@ -6,9 +6,7 @@ import logging
 
 from trainlaunch.cluster.messages import EndedWell, Retried
 from trainlaunch.host.attempt import Attempt, Child, Finding
-from trainlaunch.host.interface import (
-    Purpose,
-)
+from trainlaunch.host.interface import Purpose
 from trainlaunch.inject.control import RankRequest
 from trainlaunch.model.facts import Fault
 from trainlaunch.model.outcome import Failure, exit_code

@@ -22,9 +22,7 @@ from trainlaunch.diagnosis.signatures import doubt_of, signs_of
 from trainlaunch.diagnosis.tracebacks import read_own_reason
 from trainlaunch.diagnosis.wording import outline
 from trainlaunch.host.exits import appraised, with_children
-from trainlaunch.host.interface import (
-    Inquiry,
-)
+from trainlaunch.host.interface import Inquiry
 from trainlaunch.host.sampler import Sampler, task_name
 from trainlaunch.inject import SHELLS
 from trainlaunch.inject.control import StepFailed

@@ -9,9 +9,7 @@ from typing import TYPE_CHECKING, Iterable, Sequence
 
 from trainlaunch.diagnosis.cause import AT_ONCE_SECONDS, LAUNCHER_SECONDS
 from trainlaunch.diagnosis.main_work import with_verdicts
-from trainlaunch.host.interface import (
-    Inquiry,
-)
+from trainlaunch.host.interface import Inquiry
 from trainlaunch.host.table import ProcessTable
 from trainlaunch.model.facts import ChildReport, Exit, Process, Role
 

@@ -11,9 +11,7 @@ from functools import partial
 from typing import Iterable, Sequence
 
 from trainlaunch.host.attempt import Child
-from trainlaunch.host.interface import (
-    SCRIPTS,
-)
+from trainlaunch.host.interface import SCRIPTS
 from trainlaunch.inject.lines import RANK_TAG, Lines
 from trainlaunch.model.environment import Environment
 from trainlaunch.system.relay import STDERR, STDOUT, Bytes, Outlet, Sink, WholeLines, tagged

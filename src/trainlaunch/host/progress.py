@@ -8,10 +8,7 @@ from typing import TYPE_CHECKING
 
 from trainlaunch.cluster.messages import Inspect, Quiet, Stacks
 from trainlaunch.host.attempt import Attempt
-from trainlaunch.host.interface import (
-    SCRIPTS,
-    OutputTimes,
-)
+from trainlaunch.host.interface import SCRIPTS, OutputTimes
 from trainlaunch.model.events import StackGroup, StacksTaken
 from trainlaunch.model.outcome import Failure
 

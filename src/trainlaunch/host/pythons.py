@@ -19,11 +19,7 @@ from trainlaunch.diagnosis.cause import LAUNCHER_SECONDS
 from trainlaunch.diagnosis.tracebacks import frames_of, parse_crash
 from trainlaunch.diagnosis.wording import one_line, word_alone
 from trainlaunch.host.attempt import Attempt, Child
-from trainlaunch.host.interface import (
-    SCRIPTS,
-    Purpose,
-    Watched,
-)
+from trainlaunch.host.interface import SCRIPTS, Purpose, Watched
 from trainlaunch.host.table import ProcessTable
 from trainlaunch.inject import control
 from trainlaunch.model.events import CrashTolerated, RanksSeen

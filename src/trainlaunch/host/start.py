@@ -7,10 +7,7 @@ from functools import partial
 
 from trainlaunch.cluster.messages import KeyOffered, Ready
 from trainlaunch.host.attempt import Attempt, Child
-from trainlaunch.host.interface import (
-    Planned,
-    Purpose,
-)
+from trainlaunch.host.interface import Planned, Purpose
 from trainlaunch.model.events import ActivityBegan
 from trainlaunch.model.outcome import Failure, Kind
 from trainlaunch.model.plan import Command, Step

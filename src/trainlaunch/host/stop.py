@@ -14,9 +14,7 @@ from typing import Callable, Iterable, Mapping, Sequence
 
 from trainlaunch.cluster.messages import Saved
 from trainlaunch.host.attempt import Attempt, Child
-from trainlaunch.host.interface import (
-    SCRIPTS,
-)
+from trainlaunch.host.interface import SCRIPTS
 from trainlaunch.host.pythons import Pythons
 from trainlaunch.host.table import DAEMONS, ProcessTable
 from trainlaunch.model.facts import NATIVE, UNSEEN, ChildReport, Fault, Process, Role

@@ -14,9 +14,7 @@ import psutil
 from trainlaunch.diagnosis.stacks import Stack
 from trainlaunch.diagnosis.tracebacks import frames_of, parse_stacks
 from trainlaunch.host.control import ControlSocket
-from trainlaunch.host.interface import (
-    Watched,
-)
+from trainlaunch.host.interface import Watched
 from trainlaunch.host.table import ProcessTable
 from trainlaunch.inject import CHILD_VARIABLE, JOB_VARIABLE, procfs
 from trainlaunch.inject.control import PythonState

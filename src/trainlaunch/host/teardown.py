@@ -9,9 +9,7 @@ import logging
 
 from trainlaunch.diagnosis.tracebacks import format_chain
 from trainlaunch.host.attempt import Attempt, Child
-from trainlaunch.host.interface import (
-    Purpose,
-)
+from trainlaunch.host.interface import Purpose
 from trainlaunch.host.pythons import EXCEPTHOOK_SECONDS, Python, Pythons
 
 #: For a service's shutdown, for exit handlers, and for a killed process to be gone.

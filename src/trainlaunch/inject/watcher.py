@@ -19,14 +19,7 @@ import os
 import sys
 from _weakref import ref
 
-from . import (
-    CHILD_VARIABLE,
-    JOB_VARIABLE,
-    LAUNCHER_VARIABLE,
-    control,
-    describe,
-    procfs,
-)
+from . import CHILD_VARIABLE, JOB_VARIABLE, LAUNCHER_VARIABLE, control, describe, procfs
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

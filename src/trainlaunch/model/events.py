@@ -1,7 +1,7 @@
 """What has happened on this host, as timestamped records. Times are seconds since the epoch."""
 
 from dataclasses import dataclass
-from typing import Dict, List, Optional, Sequence, Tuple, Union
+from typing import Dict, List, Optional, Sequence, Tuple
 
 from trainlaunch.model.outcome import Failure
 from trainlaunch.model.record import Record
@@ -102,19 +102,6 @@ class AttemptEnded(Event):
 
     #: The verdict of all tied hosts; None after a success.
     cause: Optional[Failure]
-
-
-AnyEvent = Union[
-    ActivityBegan,
-    ProcessStarted,
-    TasksStarted,
-    ProcessEnded,
-    FailureFound,
-    RanksSeen,
-    CrashTolerated,
-    StacksTaken,
-    AttemptEnded,
-]
 
 
 def seconds_by_activity(events: Sequence[Event], now: float) -> Dict[str, float]:
