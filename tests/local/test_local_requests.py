@@ -289,7 +289,13 @@ def test_metrics():
         "Warning: the metric accuracy captured '90%', which is no number.",
         "Warning: these metrics never matched: never",
     ]
-    assert [tallies[0].metric.value_in(line) for line in ("loss=2", "loss=x", "")] == [
+
+    def value_in(line):
+        tally = metrics.Tally(tallies[0].metric)
+        tally.add(line)
+        return tally.last
+
+    assert [value_in(line) for line in ("loss=2", "loss=x", "")] == [
         2,
         None,
         None,

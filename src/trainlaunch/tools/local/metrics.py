@@ -40,12 +40,6 @@ class Metric(Record):
         match = self.pattern.search(line)
         return match[1] if match else None
 
-    def value_in(self, line: str) -> float | None:
-        try:
-            return float(self.text_in(line) or "")
-        except ValueError:
-            return None
-
 
 class Tally:
     """Counts one metric's values, and keeps the last."""
