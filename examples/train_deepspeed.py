@@ -2,12 +2,13 @@
 
 import argparse
 import os
-import signal
 
 import deepspeed
 import shards
 import torch
 import torch.distributed as dist
+
+import trainlaunch
 
 
 class Batches(torch.utils.data.IterableDataset):
@@ -26,8 +27,7 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--steps", type=int, default=shards.STEPS)
     parser.add_argument("--learning-rate", type=float, default=shards.LEARNING_RATE)
-    options, checkpoints, stops = parser.parse_args(), os.environ["SM_CHECKPOINT_DIR"], []
-    signal.signal(signal.SIGTERM, lambda *_: stops.append(True))
+    options, checkpoints = parser.parse_args(), os.environ["SM_CHECKPOINT_DIR"]
 
     # On CPUs, DeepSpeed would first compile a library that only speeds up jobs on one host.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
@@ -56,10 +56,7 @@ def main():
             print(f"step={engine.global_steps} loss={loss:.4f}")
         engine.backward(loss)
         engine.step()
-        # The signal reaches the ranks at different moments, so they agree on a step to end at.
-        votes = torch.tensor(len(stops), device=engine.device)
-        dist.all_reduce(votes)
-        if votes:
+        if trainlaunch.should_stop():
             # Each rank writes its own part of the optimizer's state.
             engine.save_checkpoint(checkpoints)
             print(f"stopping at step {engine.global_steps}")

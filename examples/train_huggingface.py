@@ -1,15 +1,14 @@
-"""Hugging Face's Trainer teaches a tiny GPT-2 the text of the shards, and saves on a stop.
+"""Hugging Face's Trainer teaches a tiny GPT-2 the text of the shards.
 
-Use --distribution torch_distributed. Every field of TrainingArguments is a hyperparameter.
+Use --distribution torch_distributed. Every field of TrainingArguments is a hyperparameter. The
+script knows nothing of stops or of resuming: --set autosave=true adds both.
 """
 
 import os
 import pathlib
-import signal
 
 import torch
 import transformers
-from transformers.trainer_utils import get_last_checkpoint
 
 LENGTH = 24
 
@@ -31,24 +30,6 @@ class Rows(torch.utils.data.Dataset):
         # Nothing predicts the first token, and -100 keeps it out of the mean.
         labels[0] = -100
         return {"input_ids": tokens, "labels": labels}
-
-
-class SaveOnStop(transformers.TrainerCallback):
-    """The signal reaches the ranks at different moments, so they agree on a step to end at."""
-
-    def __init__(self):
-        self.is_signalled = self.has_stopped = False
-        signal.signal(signal.SIGTERM, self.note_signal)
-
-    def note_signal(self, *_):
-        self.is_signalled = True
-
-    def on_step_end(self, args, state, control, **_):
-        votes = torch.tensor(int(self.is_signalled), device=args.device)
-        if args.world_size > 1:
-            torch.distributed.all_reduce(votes)
-        if votes:
-            self.has_stopped = control.should_save = control.should_training_stop = True
 
 
 def main():
@@ -78,18 +59,13 @@ def main():
         eos_token_id=0,
     )
     config.update({"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0})
-    stop = SaveOnStop()
     trainer = transformers.Trainer(
         transformers.GPT2LMHeadModel(config),
         args,
         train_dataset=Rows(os.environ["SM_CHANNEL_TRAIN"]),
-        callbacks=[stop],
     )
-    checkpoint = get_last_checkpoint(args.output_dir)
-    print(f"worker {args.process_index} of {args.world_size} starts from {checkpoint}")
-    trainer.train(resume_from_checkpoint=checkpoint)
-    if not stop.has_stopped:
-        trainer.save_model(os.environ["SM_MODEL_DIR"])
+    trainer.train()
+    trainer.save_model(os.environ["SM_MODEL_DIR"])
     trainer.accelerator.end_training()
 
 

@@ -1,8 +1,10 @@
-"""Lightning's Trainer, with a checkpoint on a stop. Use --distribution torch_distributed."""
+"""Lightning's Trainer. Use --distribution torch_distributed.
+
+The script knows nothing of checkpoints: --set autosave=true saves on a stop, and resumes.
+"""
 
 import argparse
 import os
-import signal
 
 import lightning
 import shards
@@ -43,47 +45,24 @@ class Line(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=self.learning_rate)
 
 
-class SaveOnStop(lightning.Callback):
-    """The signal reaches the ranks at different moments, so they agree on a step to end at."""
-
-    def __init__(self, path):
-        self.path = path
-        self.is_signalled = False
-
-    def note_signal(self, *_):
-        self.is_signalled = True
-
-    def on_train_start(self, trainer, module):
-        # This replaces Lightning's handler, whose broadcast can deadlock the ranks.
-        signal.signal(signal.SIGTERM, self.note_signal)
-
-    def on_train_batch_end(self, trainer, *_):
-        if trainer.strategy.reduce_boolean_decision(self.is_signalled, all=False):
-            trainer.save_checkpoint(self.path)
-            trainer.should_stop = True
-            print(f"stopping at step {trainer.global_step}")
-
-
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--steps", type=int, default=shards.STEPS)
     parser.add_argument("--learning-rate", type=float, default=shards.LEARNING_RATE)
     options = parser.parse_args()
-    checkpoint = os.path.join(os.environ["SM_CHECKPOINT_DIR"], "last.ckpt")
     devices = int(os.environ["LOCAL_WORLD_SIZE"])
     trainer = lightning.Trainer(
         strategy="ddp",
         devices=devices,
         num_nodes=int(os.environ["WORLD_SIZE"]) // devices,
         max_steps=options.steps,
-        callbacks=[SaveOnStop(checkpoint)],
         enable_checkpointing=False,
         enable_progress_bar=False,
         logger=False,
     )
     line = Line(options.learning_rate)
-    trainer.fit(line, ckpt_path=checkpoint if os.path.exists(checkpoint) else None)
-    if trainer.is_global_zero and trainer.global_step == options.steps:
+    trainer.fit(line)
+    if trainer.is_global_zero:
         shards.save(line.weights.tolist(), trainer.world_size)
 
 

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import signal
 
 import ray
 import ray.train.torch
@@ -10,19 +9,7 @@ import shards
 import torch
 import torch.distributed as dist
 
-
-@ray.remote(num_cpus=0)
-class Flag:
-    """Carries a stop from the driver to Ray Train's workers, which cannot handle signals."""
-
-    def __init__(self):
-        self.value = False
-
-    def set(self):
-        self.value = True
-
-    def is_set(self):
-        return self.value
+import trainlaunch
 
 
 def train(config):
@@ -38,10 +25,7 @@ def train(config):
         weights -= config["learning_rate"] * gradient
         if rank == 0 and step % 10 == 0:
             print(f"step={step} loss={(errors**2).mean() / 2:.4f}")
-        # The workers see the flag at different moments, so they agree on a step to end at.
-        votes = torch.tensor(int(ray.get(config["stop"].is_set.remote())))
-        dist.all_reduce(votes)
-        if votes:
+        if trainlaunch.should_stop():
             if rank == 0:
                 torch.save((step + 1, weights), path)
                 print(f"stopping at step {step + 1}")
@@ -56,12 +40,9 @@ def main():
     parser.add_argument("--learning-rate", type=float, default=shards.LEARNING_RATE)
     options = parser.parse_args()
     ray.init()
-    stop = Flag.remote()
-    # Only now, because ray.init() sets a handler of its own.
-    signal.signal(signal.SIGTERM, lambda *_: stop.set.remote())
     ray.train.torch.TorchTrainer(
         train,
-        train_loop_config={**vars(options), "stop": stop},
+        train_loop_config=vars(options),
         scaling_config=ray.train.ScalingConfig(
             num_workers=len(ray.nodes()), placement_strategy="SPREAD"
         ),

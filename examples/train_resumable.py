@@ -5,25 +5,22 @@ Try it with --stop-after 3 or --kill-host algo-2@3, or with --set max_restarts=1
 
 import argparse
 import os
-import signal
 import time
 
 import numpy as np
 import shards
 from mpi4py import MPI
 
-from trainlaunch import Environment
+import trainlaunch
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--fail-at", type=int, help="a step at which the first attempt fails")
 parser.add_argument("--step-seconds", type=float, default=0.25)
 options, world = parser.parse_args(), MPI.COMM_WORLD
-stops = []
-signal.signal(signal.SIGTERM, lambda *_: stops.append(True))
 
-path = os.path.join(Environment.load().checkpoint_dir, "state.npy")
-state = np.load(path) if world.rank == 0 and os.path.exists(path) else np.zeros(1 + shards.FEATURES)
-done, *weights = world.bcast(state)
+path = os.path.join(trainlaunch.Environment.load().checkpoint_dir, "state.npy")
+# Only rank 0 saves. At a start or a restart, every host has its file.
+done, *weights = np.load(path) if os.path.exists(path) else np.zeros(1 + shards.FEATURES)
 x, y, rows = shards.load(world.rank, world.size, "float64")
 print(f"starting at step {done:.0f}")
 for step in range(int(done) + 1, shards.STEPS + 1):
@@ -36,7 +33,7 @@ for step in range(int(done) + 1, shards.STEPS + 1):
         np.save(f"{path}.new.npy", [step, *weights])
         os.replace(f"{path}.new.npy", path)
         print(f"saved step {step}")
-    if world.allreduce(len(stops)):
+    if trainlaunch.should_stop():
         break
 else:
     if world.rank == 0:

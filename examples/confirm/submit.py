@@ -1,7 +1,8 @@
 """Starts a small job in your own account, to confirm what cannot be tested outside SageMaker.
 
 It works with either version of the SDK, and rents two ml.m5.large for about five minutes. Look for
-CONFIRMED in the job's log, or with `--then fail` in its failure reason.
+CONFIRMED in the job's log, or with `--then fail` in its failure reason. `--then save` writes a
+large checkpoint on the stop. When that job has ended, `--then resume` checks that it is in S3.
 """
 
 import argparse
@@ -20,7 +21,7 @@ METRICS = [{"Name": "ranks", "Regex": "CONFIRMED: ([0-9]+) ranks"}]
 
 def with_sdk_3(options):
     from sagemaker.core.parameter import IntegerParameter
-    from sagemaker.train.configs import Compute, SourceCode, StoppingCondition
+    from sagemaker.train.configs import CheckpointConfig, Compute, SourceCode, StoppingCondition
     from sagemaker.train.model_trainer import ModelTrainer
     from sagemaker.train.tuner import HyperparameterTuner
 
@@ -32,6 +33,7 @@ def with_sdk_3(options):
         compute=Compute(**HOSTS),
         stopping_condition=StoppingCondition(max_runtime_in_seconds=SECONDS),
         hyperparameters={"then": options.then},
+        checkpoint_config=options.checkpoints and CheckpointConfig(s3_uri=options.checkpoints),
     )
     attach(trainer, distribution="direct")
     if options.tune:
@@ -53,6 +55,7 @@ def with_sdk_2(options):
         entry_point="check.py",
         max_run=SECONDS,
         hyperparameters={"then": options.then},
+        checkpoint_s3_uri=options.checkpoints,
         **HOSTS,
     )
     attach(estimator, distribution="direct")
@@ -67,10 +70,14 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--image", required=True, help="the training image that you use")
     parser.add_argument("--role", required=True, help="the ARN of an execution role")
-    parser.add_argument("--then", choices=("stop", "fail"), default="stop")
+    parser.add_argument("--then", choices=("stop", "fail", "save", "resume"), default="stop")
+    parser.add_argument("--checkpoints", help="for save and resume: an empty prefix in S3")
     parser.add_argument("--tune", action="store_true", help="as the one trial of a tuning job")
+    options = parser.parse_args(arguments)
+    if options.then in ("save", "resume") and not options.checkpoints:
+        parser.error(f"--then {options.then} needs --checkpoints s3://BUCKET/PREFIX")
     submit = with_sdk_3 if importlib.util.find_spec("sagemaker.train") else with_sdk_2
-    submit(parser.parse_args(arguments))
+    submit(options)
     print("Submitted. The job is in SageMaker's console.")
 
 

@@ -29,6 +29,7 @@ _MODULES = {
     "TorchRunner": "runners.torch",
     "choose_runner": "platforms.registry",
     "main": "cli",
+    "should_stop": "inject.stopping",
 }
 
 __all__ = [
@@ -51,10 +52,12 @@ __all__ = [
     "TorchRunner",
     "choose_runner",
     "main",
+    "should_stop",
 ]
 
 if TYPE_CHECKING:
     from trainlaunch.cli import main
+    from trainlaunch.inject.stopping import should_stop
     from trainlaunch.job.job import Job
     from trainlaunch.model.environment import Channel, Environment, InstanceGroup
     from trainlaunch.model.errors import LaunchError
@@ -71,4 +74,6 @@ else:
     def __getattr__(name: str) -> object:
         if name not in _MODULES:
             raise AttributeError(f"module 'trainlaunch' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"trainlaunch.{_MODULES[name]}"), name)
+        # Kept, because a training loop looks should_stop up in every step.
+        globals()[name] = getattr(importlib.import_module(f"trainlaunch.{_MODULES[name]}"), name)
+        return globals()[name]

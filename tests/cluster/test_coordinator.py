@@ -26,7 +26,7 @@ HOSTS = ["a", "b", "c"]
 
 
 def started(**given):
-    coordinator = Coordinator(HOSTS, Settings(**given))
+    coordinator = Coordinator(HOSTS, Settings(**{"write_grace": 0, **given}))
     assert tell_all(coordinator, m.Ready()) == [m.Start()]
     return coordinator
 
@@ -230,7 +230,7 @@ def test_a_script_that_hides_the_crash_of_a_rank_on_another_host(handling, succe
 
 
 def loose(**given):
-    coordinator = Coordinator(["a"], Settings(**given), is_loose=True)
+    coordinator = Coordinator(["a"], Settings(write_grace=0, **given), is_loose=True)
     for host in "bc":
         coordinator.admit(host)
     return coordinator

@@ -41,7 +41,7 @@ class IdleMachine:
         pass
 
     record = log = log_wait = log_silence = log_slow_exit = _nothing
-    authorize_key = configure_ssh = answer = signal = terminate = kill = _nothing
+    invite = authorize_key = configure_ssh = answer = signal = terminate = kill = _nothing
 
     def has_model(self):
         return True
@@ -51,6 +51,9 @@ class IdleMachine:
 
     def examine(self, inquiry, then):
         self.post(then, None)
+
+    def find_write(self, then):
+        self.post(then, "")
 
     def catch_up(self, then):
         self.post(then, None)

@@ -76,8 +76,8 @@ def add_command(commands: Any) -> None:
     add(
         "--checkpoint-mode",
         choices=("shared", "separate"),
-        help="separate: as on SageMaker, a host sees the others' only at the next start. "
-        "Default: shared, but separate with --job",
+        help="separate: as on SageMaker, a host sees the others' only at the next start "
+        "or restart. That is the default",
     )
 
     add = parser.add_argument_group("rehearsals").add_argument

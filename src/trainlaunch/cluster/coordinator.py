@@ -12,11 +12,12 @@ from dataclasses import dataclass, field
 from typing import Mapping, Sequence
 
 from trainlaunch.cluster import messages as m
+from trainlaunch.cluster.gatherings import LastCall, Writers
 from trainlaunch.cluster.watchdog import Survivors, Watchdog
 from trainlaunch.diagnosis.cause import LAUNCHER_SECONDS, doubt_about
 from trainlaunch.diagnosis.main_work import with_verdicts
 from trainlaunch.diagnosis.places import Place
-from trainlaunch.diagnosis.wording import explain, who_had_left
+from trainlaunch.diagnosis.wording import explain, who_had_left, without_restart
 from trainlaunch.model.facts import ChildReport, Exit, Fact, Role, Task
 from trainlaunch.model.outcome import Doubt, Failure, Kind, Sign
 from trainlaunch.model.platform import Conventions
@@ -30,6 +31,8 @@ REPORT_SECONDS = 5
 PARTITION_SECONDS = 10
 # Of the ranks that have failed below their tasks, the likeliest causes are kept.
 _MOST_SUSPECTS = 64
+# The phases of the failures that keep hosts from sharing their checkpoints.
+_NO_SHARING = ("share", "link")
 
 
 def partition_patience(settings: Settings, restarts: int) -> float:
@@ -51,6 +54,8 @@ class _AttemptState:
     busy: set[str]
     watchdog: Watchdog
     survivors: Survivors
+    writers: Writers
+    last_call: LastCall = field(default_factory=LastCall)
     ready: dict[str, m.Ready] = field(default_factory=dict)
     started_at: float | None = None
     #: The likeliest cause so far, and the facts that it rests on.
@@ -71,7 +76,7 @@ class _AttemptState:
     may_have_model: bool = False
     hardware_fault: Failure | None = None
     #: What the hosts have reported after a stop.
-    saved: dict[str, int] = field(default_factory=dict)
+    saved: dict[str, m.Saved] = field(default_factory=dict)
     has_saved: bool = False
     ranks: int = 0
     world_size: int = 0
@@ -97,7 +102,7 @@ class Coordinator:
         self.open_until = -math.inf
         self._hosts, self._leader = list(hosts), hosts[0]
         self._settings, self._is_loose = settings, is_loose
-        self._lost: set[str] = set()
+        self._lost: dict[str, Failure] = {}
         #: Under a loose tie: some host has gone, and the last to be lost, with the time.
         self._is_incomplete = False
         self._last_lost: tuple[Failure, float] | None = None
@@ -107,6 +112,9 @@ class Coordinator:
         self._first_failure: Failure | None = None
         #: Hosts that are still ending the failed attempt. What they report of it is stale.
         self._clearing: set[str] = set()
+        #: Of a restart whose script has yet to start anywhere: the hosts that take part in it.
+        self._restarting: list[str] = []
+        self._invitation: m.Invitation | None = None
         self._attempt = self._new_attempt()
         self._news: list[m.ToHosts] = []
 
@@ -133,9 +141,10 @@ class Coordinator:
         self._attempt.busy.add(host)
 
     def take_over(self, restart: m.Restart | None, *, is_cleared: bool) -> None:
-        """Goes on from where another coordinator was, for this host alone."""
+        """Goes on from where another coordinator was, whose host has been admitted."""
         self._restart, self._first_failure = restart, restart.cause if restart else None
         self._clearing = set() if is_cleared else {self._leader}
+        self._restarting = list(self._hosts) if restart and not is_cleared else []
 
     def receive(self, host: str, message: m.ToCoordinator, now: float) -> list[m.ToHosts]:
         if self.verdict or (self._is_loose and host not in self._hosts):
@@ -148,6 +157,7 @@ class Coordinator:
         elif host not in self._clearing:
             self._hear(host, message, now)
         elif isinstance(message, m.Cleared):
+            self._invitation = message.invitation if host == self._leader else self._invitation
             self._cleared(host)
         return self.tick(now)
 
@@ -158,13 +168,16 @@ class Coordinator:
             # That fails nothing, but may explain what fails next.
             if host in self._hosts:
                 self._last_lost = failure.replace(doubt=Doubt.VANISHED), now
+            if host in self._restarting:
+                # Its checkpoints are gone with it.
+                self._record([failure], now)
             self._dismiss(host)
             return self.tick(now)
-        self._lost.add(host)
+        self._lost[host] = failure
         self._attempt.busy.discard(host)
         self._clearing.discard(host)
         if self._stop and not self.verdict:
-            self._saved(host, 0)
+            self._saved(host, m.Saved(0))
         return self.suspect_host(failure, now)
 
     def suspect_host(self, failure: Failure, now: float) -> list[m.ToHosts]:
@@ -188,8 +201,11 @@ class Coordinator:
     def tick(self, now: float) -> list[m.ToHosts]:
         if not self.verdict and self._hosts:
             self._watch(now)
-            if self._is_decided(now):
-                self._decide(now)
+            attempt = self._attempt
+            living = [host for host in self._hosts if host not in self._lost]
+            self._news += attempt.last_call.choose(set(living) - attempt.saved.keys(), now)
+            if self._is_decided(now) and self._have_writes_ended(living, now):
+                self._decide(now if self._stop else min(now, attempt.writers.asked_at))
         news, self._news = self._news, []
         return news
 
@@ -207,23 +223,29 @@ class Coordinator:
         return not (is_spent or is_short or self._stop or attempt.has_failed_to_start)
 
     def _new_attempt(self) -> _AttemptState:
-        hosts = self._hosts
-        return _AttemptState(set(hosts), Watchdog(hosts, self._settings), Survivors(hosts))
+        hosts, settings = self._hosts, self._settings
+        writers = Writers(settings.write_grace)
+        return _AttemptState(set(hosts), Watchdog(hosts, settings), Survivors(hosts), writers)
 
     def _dismiss(self, host: str) -> None:
         self._is_incomplete = True
         if host in self._hosts:
             self._hosts.remove(host)
             self._attempt.busy.discard(host)
+            self._restarting = [other for other in self._restarting if other != host]
             self._cleared(host)
             if self._stop and not self.verdict:
-                self._saved(host, 0)
+                self._saved(host, m.Saved(0))
 
     def _cleared(self, host: str) -> None:
         if host in self._clearing:
             self._clearing.remove(host)
-            if not self._clearing:
-                self._news.append(m.AllCleared())
+            if not (self._clearing or self._attempt.cause):
+                hosts, invitation = tuple(self._restarting), self._invitation
+                if invitation and len(hosts) > 1 and hosts[0] == self._leader:
+                    self._news.append(m.AllCleared(invitation.replace(hosts=hosts)))
+                else:
+                    self._news.append(m.AllCleared())
 
     def _hear(self, host: str, message: m.ToCoordinator, now: float) -> None:
         attempt = self._attempt
@@ -243,7 +265,7 @@ class Coordinator:
             if self.started and not (self._stop or self._lost):
                 self._news += attempt.survivors.failed(failure, now)
         elif isinstance(message, m.RuleBroken):
-            self._stop_and_fail(message.failure, "A line matches fail_pattern", now)
+            self._stop_and_fail(message.failure, "A line matches fail_pattern", now, may_save=False)
         elif isinstance(message, m.RankDying):
             self._news += [] if self._stop else attempt.survivors.rank_is_dying(now)
         elif isinstance(message, m.Stacks) and message.after_failure:
@@ -257,7 +279,11 @@ class Coordinator:
         elif isinstance(message, m.EndedWell):
             self._left(host, message, now)
         elif isinstance(message, m.Saved):
-            self._saved(host, message.processes)
+            self._saved(host, message)
+        elif isinstance(message, m.CallsCounted):
+            attempt.last_call.hear(host, message, now)
+        elif isinstance(message, m.Writing):
+            attempt.writers.hear(host, message)
         elif isinstance(message, (m.Quiet, m.StacksRequested, m.Stacks)):
             self._news += attempt.watchdog.receive(host, message, now)
         else:
@@ -268,7 +294,7 @@ class Coordinator:
         attempt.ready[host] = ready
         if self._is_loose:
             # Each host starts by itself.
-            attempt.started_at = now
+            attempt.started_at, self._restarting = now, []
             return
         if ready.is_awaited and host == self._leader:
             self._news.append(m.LeaderReady(ready.token))
@@ -277,7 +303,7 @@ class Coordinator:
         if odd := _odd_host({host: self.ready[host] for host in self._hosts}):
             self._record([odd], now)
         else:
-            attempt.started_at = now
+            attempt.started_at, self._restarting = now, []
             self._news.append(m.Start())
 
     def _left(self, host: str, left: m.EndedWell, now: float) -> None:
@@ -300,21 +326,23 @@ class Coordinator:
         if attempt.cause:
             self._record([], now)
 
-    def _begin_stop(self, number: int, now: float) -> None:
+    def _begin_stop(self, number: int, now: float, *, may_save: bool = True) -> None:
         if self._stop:
             return
-        self._stop = m.Stop(number)
+        self._stop = m.Stop(number, may_save)
         # A host with no task of its own may have said so long ago, while ranks run there.
-        self._attempt.busy = set(self._hosts) - self._lost
+        self._attempt.busy = set(self._hosts) - self._lost.keys()
         self._attempt.deadline = now + self._settings.stop_grace + REPORT_SECONDS
         self._news.append(self._stop)
 
-    def _saved(self, host: str, processes: int) -> None:
+    def _saved(self, host: str, saved: m.Saved) -> None:
         attempt = self._attempt
-        attempt.saved.setdefault(host, processes)
-        if not attempt.has_saved and attempt.saved.keys() | self._lost >= set(self._hosts):
+        attempt.saved.setdefault(host, saved)
+        if not attempt.has_saved and {*attempt.saved, *self._lost} >= set(self._hosts):
             attempt.has_saved = True
-            self._news.append(m.AllSaved(sum(attempt.saved.values())))
+            processes = sum(one.processes for one in attempt.saved.values())
+            has_autosaved = any(one.has_autosaved for one in attempt.saved.values())
+            self._news.append(m.AllSaved(processes, has_autosaved))
 
     def _done(self, host: str, done: m.Done) -> None:
         attempt = self._attempt
@@ -362,11 +390,13 @@ class Coordinator:
             else:
                 self._stop_and_fail(finding, "The job hangs", now)
 
-    def _stop_and_fail(self, failure: Failure, what: str, now: float) -> None:
+    def _stop_and_fail(
+        self, failure: Failure, what: str, now: float, *, may_save: bool = True
+    ) -> None:
         if not self._attempt.cause:
             self._news.append(m.Note(f"{what}: {failure.summary}"))
         self._record([failure], now)
-        self._begin_stop(int(signal.SIGTERM), now)
+        self._begin_stop(int(signal.SIGTERM), now, may_save=may_save)
 
     def _is_decided(self, now: float) -> bool:
         attempt, cause = self._attempt, self._attempt.cause
@@ -385,13 +415,27 @@ class Coordinator:
         # The hosts that a victim waits on are not done, so this cannot cut the doubt short.
         return not attempt.busy or now >= attempt.deadline
 
-    def _decide(self, now: float) -> None:
+    def _have_writes_ended(self, living: Sequence[str], now: float) -> bool:
         attempt = self._attempt
+        # After a stop, every script has had its time.
+        if not (attempt.cause and self.started) or self._stop:
+            return True
+        self._news += attempt.writers.ask(now)
+        return attempt.writers.are_done(living, now)
+
+    def _decide(self, now: float) -> None:
+        attempt, obstacle = self._attempt, self._attempt.cause
         if self._restart and self._stop and not self.started:
             # The stop has only kept the failure from being mended.
             cause: Failure | None = self._restart.cause
+        elif self._restart and not self.started and obstacle and obstacle.phase in _NO_SHARING:
+            cause = without_restart(self._restart.cause, obstacle)
         else:
             cause = self._final_cause(now)
+        lost = next(iter(self._lost.values()), None)
+        has_restarts = self.started and self._restarts < self._settings.max_restarts
+        if cause and lost and has_restarts and cause.kind is not Kind.LOST_HOST and not self._stop:
+            cause = without_restart(cause, lost)
         is_mendable = cause and cause.phase == "run" and self.started and self._may_restart
         if is_mendable and attempt.hardware_fault:
             is_mendable, cause = False, attempt.hardware_fault
@@ -400,7 +444,8 @@ class Coordinator:
         if cause and is_mendable:
             self._first_failure = self._first_failure or cause
             self._restart = m.Restart(self._restarts + 1, cause)
-            self._clearing = set(self._hosts)
+            self._clearing, self._restarting = set(self._hosts), list(self._hosts)
+            self._invitation = None
             self._attempt = self._new_attempt()
             self._news.append(self._restart)
         else:

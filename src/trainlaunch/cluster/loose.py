@@ -68,13 +68,15 @@ class Fallback:
         own = self._own = Coordinator(
             [self._host], self._settings, self._conventions, is_loose=True
         )
-        own.take_over(self._restart, is_cleared=self._is_cleared)
         if lost:
             own.admit(lost.host)
+        own.take_over(self._restart, is_cleared=self._is_cleared)
+        news = []
+        if lost:
             if self._has_leader_left:
                 own.receive(lost.host, m.Done(False), now)
-            own.lose(lost, now)
-        return [news for message in self._said for news in own.receive(self._host, message, now)]
+            news = own.lose(lost, now)
+        return news + [new for said in self._said for new in own.receive(self._host, said, now)]
 
     def tick(self, now: float) -> list[m.ToHosts]:
         return self._own.tick(now) if self._own else []

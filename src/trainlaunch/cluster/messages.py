@@ -68,6 +68,34 @@ class Saved(Record):
     """The processes that handle the stop on this host, if any, have ended."""
 
     processes: int
+    #: Autosave has saved, which leaves nothing for the script to do on any host.
+    has_autosaved: bool = False
+
+
+@dataclass(frozen=True)
+class Calls(Record):
+    """How often some ranks have called ``should_stop``, or at which call it must turn true."""
+
+    #: Names the ranks that call it together.
+    group: str
+    calls: int
+    #: How many of them have been counted, and how many there are, or 0 if that is unknown.
+    members: int
+    size: int
+
+
+@dataclass(frozen=True)
+class CallsCounted(Record):
+    """After a stop: the highest counts here. Those ranks now wait for ``StopAt``."""
+
+    groups: Tuple[Calls, ...]
+
+
+@dataclass(frozen=True)
+class Writing(Record):
+    """The answer to ``FinishWrites``. After True, False follows."""
+
+    is_writing: bool
 
 
 @dataclass(frozen=True)
@@ -120,8 +148,23 @@ class Retried(Record):
     first: Optional[Failure] = None
 
 
+@dataclass(frozen=True)
+class Invitation(Record):
+    """Where and with whom the hosts share their checkpoints before a restart."""
+
+    #: The leader's.
+    port: int
+    token: str = field(repr=False)
+    #: The coordinator fills these in, the leader first.
+    hosts: Tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Cleared(Record):
     """The failed attempt has no process left on this host."""
+
+    #: From the leader.
+    invitation: Optional[Invitation] = None
 
 
 @dataclass(frozen=True)
@@ -164,6 +207,8 @@ ToCoordinator = Union[
     Ready,
     StopRequested,
     Saved,
+    CallsCounted,
+    Writing,
     Done,
     Failed,
     Suspected,
@@ -220,6 +265,8 @@ class Stop(Record):
     """Every host must stop its tasks."""
 
     signal: int
+    #: False after ``fail_pattern``: a loss that has become NaN must not be the newest checkpoint.
+    may_save: bool = True
 
     def __post_init__(self) -> None:
         _check_signal(self.signal)
@@ -230,6 +277,18 @@ class AllSaved(Record):
     """Every host's savers have ended, so their wrappers may be stopped."""
 
     processes: int
+    has_autosaved: bool = False
+
+
+@dataclass(frozen=True)
+class StopAt(Record):
+    """The call at which ``should_stop`` turns true, for each group of ranks."""
+
+    groups: Tuple[Calls, ...]
+
+
+class FinishWrites(Record):
+    """The attempt has failed, and will be killed once no host is writing a checkpoint."""
 
 
 class AllRanksEndedWell(Record):
@@ -266,8 +325,12 @@ class Restart(Record):
     cause: Failure
 
 
+@dataclass(frozen=True)
 class AllCleared(Record):
     """No host has a process of the failed attempt left, so the next may begin."""
+
+    #: If there are several hosts, they first share their checkpoints.
+    invitation: Optional[Invitation] = None
 
 
 @dataclass(frozen=True)
@@ -294,6 +357,8 @@ ToHosts = Union[
     Start,
     Stop,
     AllSaved,
+    StopAt,
+    FinishWrites,
     AllRanksEndedWell,
     LeaderDone,
     Inspect,

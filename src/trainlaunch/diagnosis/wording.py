@@ -123,6 +123,12 @@ def word_alone(ended: Exit) -> Failure:
     return word(Cause(ended, Doubt.NONE))
 
 
+def without_restart(cause: Failure, obstacle: Failure) -> Failure:
+    """The failure that a restart was to mend, with why there is none."""
+    why = _cut(f"No restart: {_in_brief(obstacle)}", _SUMMARY_LIMIT)
+    return cause.replace(details=f"{why}\n{cause.details}".rstrip())
+
+
 def who_had_left(left: Exit) -> str:
     who = left.host if left.rank is None else f"rank {left.rank} on {left.host}"
     return f"Before that, {who} had left: {left.name} exited with status 0"

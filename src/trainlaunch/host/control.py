@@ -9,6 +9,7 @@ import ast
 import contextlib
 import itertools
 import logging
+import mmap
 import os
 import resource
 import selectors
@@ -17,7 +18,7 @@ import struct
 import threading
 import time
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Iterable
+from typing import TYPE_CHECKING, Iterable, Sequence
 
 from trainlaunch.diagnosis.tracebacks import CRASH_HEADER
 from trainlaunch.inject import control
@@ -49,6 +50,8 @@ class Client:
     #: For a Python: its latest answer, and what faulthandler has written.
     state: control.PythonState | None = None
     dump: str = ""
+    #: For a Python that calls ``should_stop``: the memory in which it counts.
+    counter: memoryview | None = None
 
 
 class ControlSocket:
@@ -130,6 +133,20 @@ class ControlSocket:
             )
             return {client.id: client.state for client in asked if client.state}
 
+    def hold_counters(self, connections: Sequence[int]) -> dict[int, int]:
+        """Tells Pythons of the stop, and gives their calls so far. None passes a further one."""
+        clients = filter(None, map(self.clients.get, connections))
+        counters = {client.id: client.counter for client in clients if client.counter}
+        for counter in counters.values():
+            counter[control.IS_STOPPING] = 1
+        # A Python that has just missed the flag has stored its count by then.
+        time.sleep(0.001)
+        return {connection: counter[control.CALLS] for connection, counter in counters.items()}
+
+    def set_last_call(self, connection: int, number: int) -> None:
+        if (client := self.clients.get(connection)) and client.counter:
+            client.counter[control.LAST_CALL] = number
+
     def take_dump(self, connection: int) -> str:
         """The stacks that faulthandler has written on SIGURG."""
         with self._changed:
@@ -195,7 +212,7 @@ class ControlSocket:
             *lines, client.unread = client.unread.split(b"\n")
         try:
             is_welcome = all(self._hear(client, line.decode(errors="replace")) for line in lines)
-        except (KeyError, SyntaxError, TypeError, ValueError) as error:
+        except (LookupError, OSError, SyntaxError, TypeError, ValueError) as error:
             log.error("A message on the control socket cannot be read: %r", error)
             is_welcome = False
         if not (data and is_welcome) or len(client.unread) > _LONGEST_MESSAGE:
@@ -217,6 +234,9 @@ class ControlSocket:
         else:
             if isinstance(message, control.RankRequest):
                 client.request = message
+            elif isinstance(message, control.CounterShared):
+                memory = mmap.mmap(client.descriptors[0], 8 * control.COUNTER_WORDS)
+                client.counter = memoryview(memory).cast("q")
             self._post(self._lifecycle.on_control_message, client.id, message)
         return True
 

@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Callable, Iterator, Sequence
 
+from trainlaunch.checkpoints.failed_loads import hint_for_load
 from trainlaunch.diagnosis import ray_errors, tracebacks
 from trainlaunch.diagnosis.hints import Situation, full_disk, hint_for, hints_with, memory_line
 from trainlaunch.diagnosis.main_work import looks_like_a_model
@@ -253,7 +254,7 @@ class Examination:
         is_step = ended.task and ended.task.phase != "run"
         causes = "".join(f"\nCaused by {error.text[:1000]}" for error in errors[1:][-1:])
         directory = ended.lineage[0].directory if ended.lineage else self._directory
-        hints = hints_with(self._env.conventions)
+        hint = hint_for(said + causes, self._situation, hints_with(self._env.conventions))
         is_suspected = Sign.NO_ROOM in signs or crash_signal(ended.status) == signal.SIGBUS
         return ended.replace(
             errors=tuple(e.replace(frames=self._with_source(e.frames, directory)) for e in errors)
@@ -261,9 +262,15 @@ class Examination:
             crash_frames=self._with_source(ended.crash_frames, directory),
             last_words=tuple(last_words),
             signs=() if is_step else signs,
-            hint=ended.hint if is_step else hint_for(said + causes, self._situation, hints),
+            hint=ended.hint if is_step else hint or self._failed_load(said, ended, directory),
             full_disk=full_disk(self._sampler.samples, self._disks, is_suspected=is_suspected),
         )
+
+    def _failed_load(self, error: str, ended: Exit, directory: str) -> str:
+        env = self._env
+        paths = [os.path.normpath(os.path.join(directory, path)) for path in ended.loaded_paths]
+        folders = env.checkpoint_dir, env.model_dir
+        return hint_for_load(error, paths, folders, env.conventions.checkpoint_markers)
 
     def _with_source(self, frames: Sequence[Frame], directory: str) -> tuple[Frame, ...]:
         # Only the innermost frames, and the user's innermost, can be shown.

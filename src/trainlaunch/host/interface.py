@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Callable, Hashable, Mapping, Protocol, Sequenc
 from trainlaunch.model.record import Record
 
 if TYPE_CHECKING:
-    from trainlaunch.cluster.messages import Inspect, Member, Ready, ToCoordinator
+    from trainlaunch.cluster.messages import Inspect, Invitation, Member, Ready, ToCoordinator
     from trainlaunch.diagnosis.stacks import Inspection
     from trainlaunch.host.attempt import Child
     from trainlaunch.host.lifecycle import Lifecycle
@@ -114,6 +114,12 @@ class Machine(Protocol):
     def log_slow_exit(self, python: Python, seconds: float) -> None:
         """Says why a Python whose program has ended is still there."""
 
+    def invite(self) -> Invitation | Failure | None:
+        """On the leader of several hosts: gets ready for them to share their checkpoints."""
+
+    def share(self, invitation: Invitation, then: Callable[[Failure | bool], None]) -> None:
+        """Gives True once every invited host has the same checkpoints."""
+
     def prepare(self, attempt: int, then: Callable[[Step | Planned | Failure], None]) -> None:
         """Goes on preparing the attempt, until a step must run or there is a plan."""
 
@@ -128,18 +134,30 @@ class Machine(Protocol):
         """Gives the life cycle of what a training module asks to be run."""
 
     def answer(self, connection: int, status: int) -> None:
-        """Lets a rank's proxy or a training module exit with this status."""
+        """Lets a rank's proxy or a training module exit with this status, or a Python go on."""
 
     def survey(
         self, pythons: Sequence[Watched], signal: int, then: Callable[[Sequence[Process]], None]
     ) -> None:
         """Finds every process below the children, and who handles the signal."""
 
+    def hold_counters(self, connections: Sequence[int]) -> Mapping[int, int]:
+        """Has each Python wait at its next call of ``should_stop``, and gives its calls so far."""
+
+    def set_last_call(self, connection: int, number: int) -> None:
+        """Lets a Python that is held go on, until that call."""
+
     def signal(self, pids: frozenset[int], number: int) -> None:
         """Signals processes that a survey has found."""
 
     def await_exit(self, pids: frozenset[int], then: Callable[[Mapping[int, int]], None]) -> None:
         """Waits for processes that a survey has found. Gives those statuses that could be seen."""
+
+    def find_write(self, then: Callable[[str], None]) -> None:
+        """Gives the path of a checkpoint that is being written, or an empty one."""
+
+    def await_write(self, path: str, then: Callable[[bool], None]) -> None:
+        """Gives True once the save to which that path belongs has ended or stalled."""
 
     def terminate(self, child: int) -> None: ...
 

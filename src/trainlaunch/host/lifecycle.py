@@ -18,6 +18,8 @@ from typing import Callable, Sequence
 
 from trainlaunch.cluster import messages as m
 from trainlaunch.cluster.coordinator import no_model
+from trainlaunch.diagnosis.wording import without_restart
+from trainlaunch.host.agreement import Agreement
 from trainlaunch.host.attempt import Attempt, Child, Host
 from trainlaunch.host.engine import Engine
 from trainlaunch.host.interface import SCRIPTS, Machine, OutputTimes, Purpose, Schedule, Watched
@@ -27,6 +29,7 @@ from trainlaunch.host.pythons import Pythons
 from trainlaunch.host.start import Starting
 from trainlaunch.host.stop import Stopping
 from trainlaunch.host.teardown import Teardown
+from trainlaunch.host.writes import Writes
 from trainlaunch.inject import control
 from trainlaunch.model import events
 from trainlaunch.model.facts import ChildReport, Exit
@@ -67,6 +70,8 @@ class Lifecycle:
         self._ids = itertools.count(1)
         self._conclusion: Outcome | m.Restart | None = None
         self._link_failure: Failure | None = None
+        #: What the restart that is under way is to mend.
+        self._restart_cause: Failure | None = None
         self._new_attempt(0)
 
     @property
@@ -132,7 +137,7 @@ class Lifecycle:
         elif isinstance(message, m.LeaderReady):
             self._starting.leader_ready(message.token)
         elif isinstance(message, m.AllCleared):
-            self._starting.prepare()
+            self._starting.restart(message.invitation)
         elif isinstance(message, m.Start):
             self._run(message)
         elif isinstance(message, m.AllRanksEndedWell):
@@ -146,9 +151,16 @@ class Lifecycle:
         elif isinstance(message, m.Note):
             self._machine.log(logging.WARNING, message.text)
         elif isinstance(message, m.Stop):
+            self._agreement.may_save = message.may_save or bool(self.stop_signal)
             self.on_stop(message.signal)
+        elif isinstance(message, m.StopAt):
+            if self._is_active:
+                self._agreement.stop_at(message.groups)
         elif isinstance(message, m.AllSaved):
-            self._all_saved(message.processes)
+            self._all_saved(message)
+        elif isinstance(message, m.FinishWrites):
+            if self._is_active:
+                self._writes.finish()
         elif isinstance(message, m.Restart):
             self.conclude(message)
         elif isinstance(message, m.Verdict):
@@ -178,6 +190,13 @@ class Lifecycle:
             module = self._launches.module_returned(connection, message, is_active=self._is_active)
             if module and self._stopping:
                 self._stopping.release(module)
+        elif isinstance(message, control.CounterShared):
+            if self._is_active:
+                self._agreement.join(connection, message)
+        elif isinstance(message, control.Autosaved):
+            if self._stopping and self._is_active:
+                self._stopping.autosaved(message)
+            self._machine.answer(connection, 0)
         else:
             self._pythons.hear(connection, message)
 
@@ -185,6 +204,7 @@ class Lifecycle:
         """``crash`` is what faulthandler has written on that connection, if a Python crashed."""
         self._pythons.disconnected(connection, crash)
         self._launches.caller_gone(connection)
+        self._agreement.leave(connection)
         for child in self._attempt.running(Purpose.RANK):
             if child.connection == connection and self._engine:
                 child.is_abandoned = True
@@ -218,7 +238,9 @@ class Lifecycle:
         self._starting = Starting(self._attempt)
         self._engine: Engine | None = None
         self._silence = Silence(self._attempt)
+        self._agreement = Agreement(self._attempt)
         self._stopping: Stopping | None = None
+        self._writes = Writes(self._attempt)
         self._teardown = Teardown(self._attempt, self._pythons)
         #: Another host's engine can be quicker than the coordinator's word to us.
         self._early_requests: list[tuple[int, control.RankRequest]] = []
@@ -254,7 +276,7 @@ class Lifecycle:
         attempt, plan = self._attempt, self._attempt.plan
         if self.phase is not Phase.STARTING:
             return
-        self.phase = Phase.RUNNING
+        self.phase, self._restart_cause = Phase.RUNNING, None
         attempt.record(events.ActivityBegan, "run")
         logs_in = plan.ssh and plan.ssh.port and self._host.is_leader
         if logs_in and (failure := self._machine.configure_ssh(start.members)):
@@ -351,8 +373,10 @@ class Lifecycle:
             self._stopping.is_waiting or attempt.running(*SCRIPTS) or self._launches.running()
         )
         if self._link_failure and not is_saving:
-            cause = min([*attempt.failures, self._link_failure], key=lambda failure: failure.doubt)
-            self.conclude(Outcome(cause, bool(self.stop_signal)))
+            if self.phase is Phase.RUNNING and not self._writes.are_over:
+                self._writes.finish()
+            else:
+                self._conclude_alone([*attempt.failures, self._link_failure])
             return
         if self.phase is Phase.STOPPING:
             ranks = (len(engine.ranks), engine.world_size) if engine else (0, 0)
@@ -379,7 +403,7 @@ class Lifecycle:
                 self._machine.log(logging.WARNING, f"The script {no_model(self._host.name)}")
             self.conclude(Outcome())
 
-    # STOPPING. ``stop.py`` chooses whom to signal, and waits for them.
+    # STOPPING. ``stop.py`` signals and awaits the savers, and ``agreement.py`` picks their step.
 
     def on_stop(self, signal: int) -> None:
         """Takes a stop, from this host's signal or from the coordinator."""
@@ -390,10 +414,7 @@ class Lifecycle:
         self.stop_signal = signal
         self._machine.send(m.StopRequested(signal))
         if self._is_active and not self._host.is_launch:
-            name, grace = signal_name(signal), self._host.settings.stop_grace
-            self._machine.log(
-                logging.INFO, f"Stopping on {name}. The script has {grace:g} s to save"
-            )
+            self._machine.log(logging.INFO, f"Stopping on {signal_name(signal)}")
 
     def _begin_stopping(self, signal: int) -> None:
         attempt = self._attempt
@@ -410,30 +431,40 @@ class Lifecycle:
         self._schedule.after(
             self._host.grace, "launches", partial(self._launches.stop_all, SIGKILL)
         )
-        self._stopping = Stopping(signal, attempt, self._pythons, module)
+        self._stopping = Stopping(signal, attempt, self._pythons, self._agreement, module)
         self._inspecting.before_grace_ends()
         if self._link_failure:
-            self._all_saved(1)
+            self._all_saved(m.AllSaved(1))
 
-    def _all_saved(self, savers: int) -> None:
+    def _all_saved(self, saved: m.AllSaved) -> None:
         if self._stopping and self.stop_signal and self._is_active:
-            self._stopping.all_saved(savers)
+            self._stopping.all_saved(saved)
             self._launches.stop_all(self.stop_signal)
 
-    # ENDING. ``teardown.py`` ends the children.
+    # ENDING. ``writes.py`` has let a save finish, and ``teardown.py`` ends the children.
 
     def _link_lost(self, failure: Failure) -> None:
         """No verdict will come, so the host gives its own once its script has saved."""
         self._link_failure = failure
         if isinstance(self._conclusion, m.Restart):
-            self.conclude(Outcome(failure, bool(self.stop_signal)))
-        self._all_saved(1)
+            self._conclude_alone([failure])
+        if self._is_active:
+            self._agreement.go_alone()
+        self._all_saved(m.AllSaved(1))
+
+    def _conclude_alone(self, failures: Sequence[Failure]) -> None:
+        cause = min(failures, key=lambda failure: failure.doubt)
+        if self._restart_cause:
+            cause = without_restart(self._restart_cause, cause)
+        self.conclude(Outcome(cause, bool(self.stop_signal)))
 
     def conclude(self, conclusion: Outcome | m.Restart) -> None:
         """Ends the attempt. A verdict may also overtake a restart."""
         if isinstance(self._conclusion, Outcome):
             return
         self._conclusion = conclusion
+        if isinstance(conclusion, m.Restart):
+            self._restart_cause = conclusion.cause
         if self._is_active:
             self.phase = Phase.ENDING
             self._starting.cancel()
@@ -471,5 +502,8 @@ class Lifecycle:
             f"after: {conclusion.cause.reason}",
         )
         # A new service must not meet an old one on another host, so all wait for AllCleared.
-        self._machine.send(m.Cleared())
+        invitation = self._machine.invite()
+        self._machine.send(m.Cleared(None if isinstance(invitation, Failure) else invitation))
+        if isinstance(invitation, Failure):
+            self._attempt.fail(invitation)
         self.on_begin()

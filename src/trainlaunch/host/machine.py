@@ -23,8 +23,10 @@ from trainlaunch.model.outcome import Failure, Outcome
 from trainlaunch.system.spawning import run_beside
 
 if TYPE_CHECKING:
+    from trainlaunch.checkpoints.keeper import CheckpointKeeper
+    from trainlaunch.checkpoints.writes import SaveWatch
     from trainlaunch.cluster.link import CoordinatorLine, Deliver
-    from trainlaunch.cluster.messages import Inspect, Member, ToCoordinator
+    from trainlaunch.cluster.messages import Inspect, Invitation, Member, ToCoordinator
     from trainlaunch.diagnosis.stacks import Inspection
     from trainlaunch.host.attempt import Child, Host
     from trainlaunch.host.pythons import Python
@@ -102,6 +104,7 @@ class RealMachine:
         join: Callable[[Deliver], CoordinatorLine],
         prepare: Callable[[int], Preparation],
         on_event: Callable[[Event], None],
+        checkpoints: CheckpointKeeper | None = None,
         init: int | None = None,
         sampler: Sampler | None = None,
         inheritance: Inheritance | None = None,
@@ -118,6 +121,7 @@ class RealMachine:
         #: Called once the life cycle has finished.
         self.on_finished: Callable[[Outcome], None] = lambda _: None
         self._prepare, self._init, self._inheritance = prepare, init, inheritance
+        self._checkpoints = checkpoints
         self._preparation: Preparation | None = None
         self._current: Children | None = None
         #: For each open ``await_exit``: the processes that are left, and the statuses so far.
@@ -206,6 +210,25 @@ class RealMachine:
 
     # Starting.
 
+    def invite(self) -> Invitation | Failure | None:
+        try:
+            return self._checkpoints.invite() if self._checkpoints else None
+        except OSError as error:
+            return self._not_shared(error)
+
+    def share(self, invitation: Invitation, then: Callable[[Failure | bool], None]) -> None:
+        def share() -> Failure | bool:
+            assert self._checkpoints
+            self._checkpoints.share(invitation)
+            return True
+
+        self._beside("share", share, then, self._not_shared)
+
+    def _not_shared(self, error: BaseException) -> Failure:
+        failure = self._failure(error)
+        summary = f"the checkpoints could not be shared: {failure.summary}"
+        return failure.replace(summary=summary, phase="share")
+
     def prepare(self, attempt: int, then: Callable[[Step | Planned | Failure], None]) -> None:
         if not self._preparation:
             self.attempt, self._preparation = attempt, self._prepare(attempt)
@@ -267,6 +290,12 @@ class RealMachine:
 
         self._beside("survey", partial(surveyor.survey, pythons, signal), then, roots)
 
+    def hold_counters(self, connections: Sequence[int]) -> Mapping[int, int]:
+        return self._children.control.hold_counters(connections)
+
+    def set_last_call(self, connection: int, number: int) -> None:
+        self._children.control.set_last_call(connection, number)
+
     def signal(self, pids: frozenset[int], number: int) -> None:
         self._is_stopping |= number != signal.SIGKILL
         self._children.surveyor.signal(pids, number)
@@ -321,6 +350,24 @@ class RealMachine:
         self._beside("stacks", take, then, nothing)
 
     # Ending.
+
+    def find_write(self, then: Callable[[str], None]) -> None:
+        self._beside("find-write", lambda: self._save_watch().under_way(), then, lambda _: "")
+
+    def await_write(self, path: str, then: Callable[[bool], None]) -> None:
+        children = self._current
+
+        def wait() -> bool:
+            self._save_watch().wait(path, is_cancelled=lambda: self._current is not children)
+            return True
+
+        self._beside("await-write", wait, then, lambda _: True)
+
+    def _save_watch(self) -> SaveWatch:
+        from trainlaunch.checkpoints.writes import SaveWatch
+
+        processes = [one for children in self._all_children() for one in children.surveyor.marked()]
+        return SaveWatch(processes, (self.env.checkpoint_dir, self.env.model_dir))
 
     def catch_up(self, then: Callable[[None], None]) -> None:
         if self._current:

@@ -250,6 +250,7 @@ class Pythons:
             errors=tuple(Error(text, frames_of(frames)) for text, frames in report.errors),
             children=tuple(map(self._child_report, report.children)),
             worker_errors=report.worker_errors,
+            loaded_paths=report.loaded_paths,
             finished=self._sent_at(report.time),
         )
         self._ended(python, ended)

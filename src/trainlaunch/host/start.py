@@ -1,11 +1,11 @@
-"""An attempt's way to being ready: its steps, its services and its SSH key."""
+"""An attempt's way to being ready: its checkpoints, its steps, its services and its SSH key."""
 
 from __future__ import annotations
 
 import logging
 from functools import partial
 
-from trainlaunch.cluster.messages import KeyOffered, Ready
+from trainlaunch.cluster.messages import Invitation, KeyOffered, Ready
 from trainlaunch.host.attempt import Attempt, Child
 from trainlaunch.host.interface import Planned, Purpose
 from trainlaunch.model.events import ActivityBegan
@@ -22,7 +22,7 @@ class Starting:
         self._attempt = attempt
         self._machine, self._schedule = attempt.machine, attempt.schedule
         self.is_ready = False
-        self._is_cancelled = False
+        self._is_cancelled = self._is_sharing = False
         self._activity = "wait"
         self._ready: Ready | None = None
         self._leader_key = self._token = ""
@@ -32,12 +32,21 @@ class Starting:
         self._awaited: Child | None = None
 
     def awaited(self) -> str:
+        if self._is_sharing:
+            return "the hosts to share their checkpoints"
         if steps := self._attempt.running(Purpose.STEP):
             return steps[0].command.name
         return f"{self._awaited.command.name} to be ready" if self._awaited else ""
 
     def cancel(self) -> None:
         self._is_cancelled = True
+
+    def restart(self, invitation: Invitation | None) -> None:
+        if not invitation:
+            self.prepare()
+        elif not self._is_cancelled:
+            self._is_sharing, limit = True, self._attempt.host.settings.share_timeout
+            self._machine.share(invitation, self._schedule.awaiting_within(limit, self._shared))
 
     def prepare(self) -> None:
         if not self._is_cancelled:
@@ -62,6 +71,17 @@ class Starting:
         if activity != self._activity:
             self._activity = activity
             self._attempt.record(ActivityBegan, activity)
+
+    def _shared(self, result: Failure | bool | None) -> None:
+        self._is_sharing, host = False, self._attempt.host
+        if result is None:
+            limit = host.settings.share_timeout
+            summary = f"the checkpoints were not shared within {limit:g} s (share_timeout)"
+            result = Failure(host.name, summary, phase="share")
+        if not isinstance(result, Failure):
+            self.prepare()
+        elif not self._is_cancelled:
+            self._attempt.fail(result)
 
     def _prepared(self, result: Step | Planned | Failure) -> None:
         if self._is_cancelled:

@@ -7,16 +7,20 @@ wrapper or a launcher above them would cut it short, and so is left alone until 
 
 from __future__ import annotations
 
+import logging
 from dataclasses import dataclass, field
 from functools import partial
 from signal import SIGCONT, SIGKILL, SIGSTOP
 from typing import Callable, Iterable, Mapping, Sequence
 
-from trainlaunch.cluster.messages import Saved
+from trainlaunch.cluster.messages import AllSaved, Saved
+from trainlaunch.host.agreement import Agreement
 from trainlaunch.host.attempt import Attempt, Child
 from trainlaunch.host.interface import SCRIPTS
 from trainlaunch.host.pythons import Pythons
 from trainlaunch.host.table import DAEMONS, ProcessTable
+from trainlaunch.inject.control import Autosaved
+from trainlaunch.model.errors import setting_key
 from trainlaunch.model.facts import NATIVE, UNSEEN, ChildReport, Fault, Process, Role
 from trainlaunch.model.outcome import exit_code
 from trainlaunch.model.plan import Command
@@ -26,6 +30,12 @@ from trainlaunch.model.record import Record
 WIND_DOWN_SECONDS = 10
 _FORWARD_SECONDS = 0.5
 _MONITORS = ("nvidia-smi", "sleep", "tail", "tensorboard", "watch")
+_NO_SAVER = (
+    "The script does not handle the stop, so it ends without saving. With Hugging Face's or "
+    f"Lightning's Trainer, set {setting_key('autosave')} to true. In a loop of your own, save "
+    "when trainlaunch.should_stop() is true"
+)
+_NO_SAVER_YET = "The script is not training yet, so autosave has nothing to save"
 _NONE: frozenset[int] = frozenset()
 
 
@@ -45,6 +55,8 @@ class Choice(Record):
     #: The other wrappers, and then the filters, get a little time after the savers.
     wrappers: frozenset[int] = _NONE
     filters: frozenset[int] = _NONE
+    #: The wrappers with no handler. Unlike a launcher, one may go on to write a final model.
+    plain_wrappers: frozenset[int] = _NONE
     #: If the task's first process is a shell: those whose statuses say whether all was saved.
     decisive: frozenset[int] = _NONE
     #: No work is left out of those, so their success is the task's.
@@ -111,6 +123,7 @@ def _choose_savers(table: ProcessTable, ranks_elsewhere: bool) -> Choice:
         suspended=_NONE if has_trap else _pids(shells),
         wrappers=frozenset(above) - _pids(shells),
         filters=_pids(process for process in table if table.feeds(savers, process)),
+        plain_wrappers=_pids(p for p in above.values() if not p.handler) - _pids(shells),
         decisive=_pids([*heads, *work]),
         is_whole=table.root in _pids(shells) and not left_out,
     )
@@ -246,22 +259,31 @@ class _ChildStop:
     is_lingering: bool = False
     suspended: frozenset[int] = _NONE
     statuses: dict[int, int] = field(default_factory=dict)
+    #: Its savers that autosave has finished with.
+    autosaved: set[int] = field(default_factory=set)
+    #: It was spared at first, and has now had the signal.
+    is_wound_down: bool = False
 
 
 class Stopping:
     """Plays a stop out, from the signal until every task has ended or the grace has."""
 
     def __init__(
-        self, number: int, attempt: Attempt, pythons: Pythons, waiting: Child | None = None
+        self,
+        number: int,
+        attempt: Attempt,
+        pythons: Pythons,
+        agreement: Agreement,
+        waiting: Child | None = None,
     ) -> None:
         """``waiting`` is a training module that must live to report how its launch has ended."""
         self._signal, self._waiting = number, waiting
-        self._attempt, self._pythons = attempt, pythons
+        self._attempt, self._pythons, self._agreement = attempt, pythons, agreement
         self._machine, self._schedule = attempt.machine, attempt.schedule
         children = [*attempt.running(*SCRIPTS), *attempt.rank_hosts()]
         self._progress = {child: _ChildStop() for child in children}
         self._savers = 0
-        self._has_said_saved = False
+        self._has_said_saved = self._has_autosaved = False
         self._schedule.after(attempt.host.grace, "grace", self._end_grace)
         if number == SIGKILL:
             self.kill()
@@ -282,6 +304,8 @@ class Stopping:
     def status_of(self, child: Child, status: int) -> int:
         """Corrects the status of a wrapper that the stop has killed, or that hides a failure."""
         progress, stopped = self._progress.get(child), 128 + self._signal
+        if progress and self._is_only_wrapper(child, progress):
+            return 0
         if not progress or exit_code(status) not in (0, stopped):
             return status
         known = {pid: self._status(child, pid) for pid in progress.choice.decisive - {child.pid}}
@@ -318,8 +342,33 @@ class Stopping:
             progress.is_awaited = progress.is_lingering = False
         self._report_saved()
 
-    def all_saved(self, savers: int) -> None:
-        self._schedule.after(WIND_DOWN_SECONDS if savers else 0, "wind down", self._wind_down)
+    def autosaved(self, message: Autosaved) -> None:
+        """Keeps whatever has started that saver from going on as if the training had finished."""
+        self._has_autosaved = True
+        for child, progress in self._progress.items():
+            if message.pid in progress.choice.awaited:
+                if not progress.autosaved:
+                    self._send(progress.choice.plain_wrappers, SIGSTOP)
+                progress.autosaved.add(message.pid)
+                if not message.can_exit and progress.autosaved >= progress.choice.awaited:
+                    self.release(child)
+
+    def all_saved(self, saved: AllSaved) -> None:
+        self._has_autosaved |= saved.has_autosaved
+        # A script whose ranks are elsewhere would now go on.
+        is_due = not saved.processes or (saved.has_autosaved and self._attempt.rank_hosts())
+        self._schedule.after(0 if is_due else WIND_DOWN_SECONDS, "wind down", self._wind_down)
+        if not saved.processes and self._progress and self._agreement.may_save:
+            is_on = self._attempt.host.settings.autosave
+            self._machine.log(logging.WARNING, _NO_SAVER_YET if is_on else _NO_SAVER)
+
+    def _is_only_wrapper(self, child: Child, progress: _ChildStop) -> bool:
+        """Whether autosave has done the child's work, so that only our signal ends what is left."""
+        if child.pid in progress.autosaved:
+            return False
+        if progress.autosaved:
+            return progress.autosaved >= progress.choice.awaited or progress.is_wound_down
+        return self._has_autosaved and progress.is_wound_down and bool(self._attempt.rank_hosts())
 
     def _status(self, child: Child, pid: int) -> int | None:
         ended = child.exits.get(pid)
@@ -338,6 +387,9 @@ class Stopping:
         self, children: Sequence[Child], is_first: bool, processes: Sequence[Process]
     ) -> None:
         services = self._attempt.rank_hosts()
+        processes, spared = self._agreement.as_savers(processes)
+        # Only now, or a saver could be gone before its wrappers are known.
+        self._agreement.hold()
         for child in children:
             progress = self._progress[child]
             if not progress.is_awaited:
@@ -361,11 +413,15 @@ class Stopping:
             if not is_first:
                 choice = choice.replace(decisive=_NONE)
             progress.choice, progress.suspended = choice, choice.suspended
-            progress.is_surveyed = True
+            progress.is_surveyed, progress.is_wound_down = True, not is_first
             self._savers += len(choice.awaited) if choice.has_savers else 0
             self._send(choice.suspended, SIGSTOP)
-            self._send_once(choice.signalled - earlier.signalled, choice.forwarded)
+            self._send_once(choice.signalled - earlier.signalled - spared, choice.forwarded)
             self._await_exit(choice.awaited, partial(self._saved, child, choice, is_first))
+        if is_first and self._savers and not self._waiting:
+            self._machine.log(
+                logging.INFO, f"The script has {self._attempt.host.grace:g} s to save"
+            )
         self._report_saved()
 
     def _await_exit(self, pids: frozenset[int], then: Callable[[Mapping[int, int]], None]) -> None:
@@ -399,10 +455,12 @@ class Stopping:
         def filters_ended(_: Mapping[int, int]) -> None:
             progress.is_lingering = False
 
+        if progress.autosaved:
+            self._send(choice.plain_wrappers, self._signal, SIGCONT)
         if choice.has_savers:
             self._await_exit(choice.wrappers, wrappers_ended)
         if not is_first:
-            self.all_saved(savers=1)
+            self.all_saved(AllSaved(1))
         self._report_saved()
 
     def _resume_shells(self, progress: _ChildStop) -> None:
@@ -417,7 +475,7 @@ class Stopping:
         )
         if not (is_saving or self._has_said_saved):
             self._has_said_saved = True
-            self._machine.send(Saved(self._savers))
+            self._machine.send(Saved(self._savers, self._has_autosaved))
 
     def _wind_down(self) -> None:
         """Gives the stop to each task whose first process has so far been spared."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import os
 import shutil
@@ -21,7 +22,7 @@ _MARGIN = 256 * 1024
 # Set on the way by shells, and by mpirun, which puts its own prefix ahead of the user's Python.
 _NOT_FOR_RANKS: tuple[str, ...] = ("PATH", "PWD", "OLDPWD", "SHLVL", "_", "LC_CTYPE")
 # Where hosts share a machine, the proxy has the leader's.
-_NOT_FOR_RANKS += (JOB_VARIABLE, "VIRTUAL_ENV")
+_NOT_FOR_RANKS += (JOB_VARIABLE, inject.AUTOSAVE_VARIABLE, "VIRTUAL_ENV")
 
 
 class Variables:
@@ -41,6 +42,9 @@ class Variables:
         self.inherited[env.conventions.restart_variable] = str(self.restarts)
         if env.settings.rank_tags or env.settings.log_ranks:
             self.inherited[inject.TAG_VARIABLE] = "-"
+        if env.settings.autosave:
+            # A training module's launches belong to the attempt of the job around them.
+            self.inherited.setdefault(inject.AUTOSAVE_VARIABLE, _for_autosave(env))
         self._host, self._watches = env.current_host, env.settings.watch
         self._conventions = env.conventions
         self._overflow = _Overflow(env.conventions.job_prefix)
@@ -110,6 +114,18 @@ def restart_count(env: Environment, own: int) -> int:
     """Adds to a job's own restarts those of the job whose process has made it, if one has."""
     around = env.variables.get(env.conventions.restart_variable, "")
     return own + (int(around) if around.isdecimal() and JOB_VARIABLE in env.variables else 0)
+
+
+def _for_autosave(env: Environment) -> str:
+    return json.dumps(
+        {
+            "checkpoint_dir": env.checkpoint_dir,
+            "model_dir": env.model_dir,
+            "markers": env.conventions.checkpoint_markers,
+            "host": env.hosts.index(env.current_host),
+            "attempt": os.urandom(8).hex(),
+        }
+    )
 
 
 def _unwatched(variables: Mapping[str, str]) -> dict[str, str]:

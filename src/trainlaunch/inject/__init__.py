@@ -27,6 +27,8 @@ ABOVE_VARIABLE = "TRAINLAUNCH_ABOVE"
 SESSION_VARIABLE = "TRAINLAUNCH_SESSION"
 #: Asks ranks to tag their lines. Its value is the rank whose lines are tagged already, or "-".
 TAG_VARIABLE = "TRAINLAUNCH_TAGGED"
+#: Turns autosave on. Its value is JSON, with the fields of ``autosave.records.Places``.
+AUTOSAVE_VARIABLE = "TRAINLAUNCH_AUTOSAVE"
 
 #: Where launchers put a rank's number.
 RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "HOROVOD_RANK")

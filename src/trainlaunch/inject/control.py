@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 DESCRIBE = b"?"
 #: The program may have given SIGPIPE its default action, which is to kill.
 NO_SIGNAL = getattr(_socket, "MSG_NOSIGNAL", 0)
+#: The 64-bit words of the memory that comes with ``CounterShared``. The Python writes the first.
+CALLS, IS_STOPPING, LAST_CALL, COUNTER_WORDS = range(4)
 
 
 class Message:
@@ -88,6 +90,7 @@ class PythonFinished(Message):
         awaits_excepthook: bool = False,
         children: "list[dict[str, Any]] | None" = None,
         worker_errors: "dict[int, str] | None" = None,
+        loaded_paths: "list[str] | None" = None,
         time: float = 0,
     ) -> None:
         self.status, self.time = status, time or _now()
@@ -102,6 +105,8 @@ class PythonFinished(Message):
         self.children = children or []
         #: The whole message of each rank's error, where Ray Train has quoted only a part.
         self.worker_errors = worker_errors or {}
+        #: Texts that may name the file which it has failed to load.
+        self.loaded_paths = loaded_paths or []
 
 
 class TracebackPrinted(Message):
@@ -129,6 +134,28 @@ class PythonState(Message):
         self.handlers = handlers or {}
         #: The process ids of the daemonic children that ``multiprocessing`` has started for it.
         self.workers = workers or []
+
+
+class CounterShared(Message):
+    """A Python will count its calls of ``should_stop``. Its counter's descriptor comes too."""
+
+    def __init__(
+        self, pid: int, group: str, size: int, has_own_handler: bool, has_handler: bool
+    ) -> None:
+        self.pid = pid
+        #: Names the ranks that make their calls together. Their number is 0 if it is unknown.
+        self.group, self.size = group, size
+        #: For SIGTERM: the script has a handler, or at least we have.
+        self.has_own_handler, self.has_handler = has_own_handler, has_handler
+
+
+class Autosaved(Message):
+    """Autosave has saved on a stop, on every rank. The Python will exit once it has an answer."""
+
+    def __init__(self, pid: int, can_exit: bool) -> None:
+        self.pid = pid
+        #: False in a thread of another program's, such as Ray's. It then waits to be ended.
+        self.can_exit = can_exit
 
 
 class StepFailed(Message):

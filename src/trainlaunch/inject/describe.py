@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _LONGEST_TEXT = 16384
 _MOST_FRAMES, _MOST_CAUSES, _MOST_WRAPPERS, _MOST_CHILDREN = 200, 5, 5, 64
+_MOST_PATHS, _LONGEST_PATH = 50, 1000
 _WATCHER = os.path.join(DIRECTORY, "watcher.py")
 
 
@@ -30,7 +31,7 @@ def state(main_thread: int, inherited_group: bool) -> control.PythonState:
     for number in (SIGINT, SIGTERM):
         handler = getsignal(number)
         if callable(handler) and handler is not default_int_handler:
-            handlers[number] = _definition(handler)
+            handlers[number] = definition(handler)
     children = _ask("multiprocessing.process", lambda module: list(module._children)) or ()
     workers = [child._popen.pid for child in children if child.daemon and child._popen]
     return control.PythonState(threads, identity(inherited_group), handlers, workers)
@@ -53,6 +54,7 @@ def ending(error: BaseException, inherited_group: bool) -> control.PythonFinishe
         has_threads=sum(not thread.daemon for thread in threads) > 1,
         children=next(filter(None, map(_failed_children, chain)), []),
         worker_errors=_worker_errors(error),
+        loaded_paths=[path for link in chain[::-1] for path in _loaded_paths(link)][:_MOST_PATHS],
     )
 
 
@@ -70,7 +72,7 @@ def identity(inherited_group: bool = False, process: "Any" = None) -> "dict[str,
             found["spawn_index"] = process._args[1]
             found["rank"] = procfs.given_rank(os.environ)
     if not inherited_group:
-        found.update(_membership())
+        found.update(membership())
     return found
 
 
@@ -82,7 +84,7 @@ def is_multiprocessing_child() -> bool:
     return bool(_ask("multiprocessing.process", is_child))
 
 
-def _membership() -> "dict[str, Any]":
+def membership() -> "dict[str, Any]":
     """The collective of several ranks that this Python has joined, and its rank there."""
     size = os.environ.get("OMPI_COMM_WORLD_SIZE") or os.environ.get("PMI_SIZE") or "1"
     found = {}
@@ -121,7 +123,8 @@ def _ask(name: str, question: "Callable[[Any], Any]") -> "Any":
         return None
 
 
-def _definition(handler: object) -> str:
+def definition(handler: object) -> str:
+    """The file and line that define a signal's handler."""
     handler = getattr(handler, "func", handler)
     # A library's decorator, such as Ray puts on an actor's methods, does not make it the library's.
     for _ in range(_MOST_WRAPPERS):
@@ -166,6 +169,25 @@ def _worker_errors(error: BaseException) -> "dict[int, str]":
         # Ranks with like errors are quoted together, under the first.
         if f"[Rank {rank} " in quoted or f"[Rank {rank}," in quoted
     }
+
+
+def _loaded_paths(error: BaseException) -> "list[str]":
+    """What may be the paths that the failed functions were loading, innermost first.
+
+    The error for a damaged checkpoint seldom names the file.
+    """
+    paths: list[str] = []
+    trace = error.__traceback__
+    while trace:
+        frame, trace = trace.tb_frame, trace.tb_next
+        if any(word in frame.f_code.co_name for word in ("load", "restore", "resume")):
+            # By their types alone: any call could run the program's code.
+            values = [
+                v for v in frame.f_locals.values() if type(v).__name__ in ("str", "PosixPath")
+            ]
+            texts = [text for text in map(str, values) if 0 < len(text) < _LONGEST_PATH]
+            paths[:0] = sorted(texts, key=len, reverse=True)
+    return paths
 
 
 def _chain(error: "BaseException | None") -> "list[BaseException]":

@@ -6,6 +6,7 @@ import contextlib
 import importlib
 import logging
 import os
+import signal
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -33,6 +34,13 @@ if TYPE_CHECKING:
     from trainlaunch.sync.handle import Sync
 
 log = logging.getLogger("trainlaunch")
+
+# If the platform has not ended the container by then, the stop was not its own.
+_LONGEST_STAY = 600
+_STAYING = (
+    "The result is recorded. `train` stays until the container is ended, because {}. "
+    "A second signal ends it now"
+)
 
 
 def run_and_report(runner: Runner | None = None, *, init: int | None = None) -> int:
@@ -80,6 +88,10 @@ def run_and_report(runner: Runner | None = None, *, init: int | None = None) -> 
                 seconds_until_kill=env.conventions.seconds_until_kill,
             )
         log.info("%s", closing_line(timeline, job.samples if job else ()))
+        is_stopped = outcome.was_interrupted and not signals.was_interrupted_by_hand()
+        if is_stopped and (reason := platform.reason_to_stay()):
+            log.info("%s", _STAYING.format(reason))
+            signals.await_second_stop(_LONGEST_STAY)
     finally:
         writer.finish()
     return status
@@ -105,7 +117,12 @@ def report_killed_launcher(number: int) -> int:
         summary = f"the launcher was killed by {signal_name(number)}"
     host = platform.host_name()
     failure = Failure(host, summary, exit_code=128 + number, kind=kind)
-    return platform.finish(Outcome(failure, stopped=kind is Kind.STOP), host, str)
+    status = platform.finish(Outcome(failure, stopped=kind is Kind.STOP), host, str)
+    if number == signal.SIGTERM and (reason := platform.reason_to_stay()):
+        os.write(2, f"trainlaunch: {_STAYING.format(reason)}\n".encode())
+        # Init keeps its signals blocked.
+        signal.sigtimedwait(platform.stop_signals, _LONGEST_STAY)
+    return status
 
 
 def _set_up(env: Environment, platform: Platform, syncs: list[Sync]) -> None:

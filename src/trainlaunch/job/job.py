@@ -25,6 +25,7 @@ from trainlaunch.system import signals
 from trainlaunch.system.hardware import GpuWatch
 
 if TYPE_CHECKING:
+    from trainlaunch.checkpoints.keeper import CheckpointKeeper
     from trainlaunch.host.machine import RealMachine
     from trainlaunch.job.preparation import AttemptPreparation
 
@@ -111,6 +112,7 @@ class Job:
 
     def _run_here(self) -> Outcome:
         # A script or a training module that only imports us should not pay for this.
+        from trainlaunch.checkpoints.keeper import CheckpointKeeper
         from trainlaunch.cluster.link import Link, join
         from trainlaunch.host.attempt import Host
         from trainlaunch.host.machine import Loop, RealMachine
@@ -131,6 +133,9 @@ class Job:
             training_module=self.parts.training_module,
             mask=self.mask,
         )
+        checkpoints = CheckpointKeeper(
+            env, self.linked_hosts, all_wait=len(hosts) == len(env.hosts)
+        )
         try:
             # It joins first, so that a failed fetch or install reaches every host.
             machine = RealMachine(
@@ -140,7 +145,8 @@ class Job:
                 join=partial(
                     join, env, self.linked_hosts, self.link_port, is_loose=self.is_loosely_tied
                 ),
-                prepare=self._prepare,
+                prepare=partial(self._prepare, checkpoints),
+                checkpoints=checkpoints,
                 on_event=self._announce,
                 init=self.parts.init,
             )
@@ -158,6 +164,7 @@ class Job:
                 return machine.loop.run(machine)
         finally:
             machine.close()
+            checkpoints.close()
             self.samples = machine.sampler.samples
             link.close(
                 lambda: bool(not lifecycle.outcome or lifecycle.stop_signal or signals.stopped_at())
@@ -175,13 +182,14 @@ class Job:
             return caller.run(self._planner(0), self._announce)
         return None
 
-    def _prepare(self, restarts: int) -> AttemptPreparation:
+    def _prepare(self, checkpoints: CheckpointKeeper, restarts: int) -> AttemptPreparation:
         from trainlaunch.job.preparation import AttemptPreparation
 
         # The same on every tied host, because horovodrun gives the leader's variables to all ranks.
         name = f"{self.link_port}-{restarts}" if len(self.tied_hosts) > 1 else None
         variables = Variables(self.env, name, restarts)
-        return AttemptPreparation(self.env, self._planner(restarts), variables, self.mask)
+        planner = self._planner(restarts)
+        return AttemptPreparation(self.env, planner, variables, self.mask, checkpoints)
 
     def _planner(self, restarts: int) -> Planner:
         return Planner(self.env, self.runner, self.parts, restarts, self._gpus, self.mask)

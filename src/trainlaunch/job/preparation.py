@@ -1,4 +1,4 @@
-"""Gets one attempt ready on this host: its planner's steps, and then the folder and SSH."""
+"""Gets one attempt ready on this host: its planner's steps, then the checkpoints and SSH."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from trainlaunch.model.outcome import Failure
 from trainlaunch.model.plan import Plan, Step
 
 if TYPE_CHECKING:
+    from trainlaunch.checkpoints.keeper import CheckpointKeeper
     from trainlaunch.cluster.ssh import JobSsh
 
 log = logging.getLogger("trainlaunch")
@@ -39,8 +40,15 @@ class AttemptPreparation:
     """Passes a planner's steps on, and then makes what its Plan needs on this host."""
 
     def __init__(
-        self, env: Environment, planner: Plans, variables: Variables, mask: Callable[[str], str]
+        self,
+        env: Environment,
+        planner: Plans,
+        variables: Variables,
+        mask: Callable[[str], str],
+        checkpoints: CheckpointKeeper | None = None,
     ) -> None:
+        """A launch has no ``checkpoints``: the job around it looks after them."""
+        self._checkpoints = checkpoints
         self.variables = variables
         self._env, self._planner, self._mask = env, planner, mask
         self._sequence = self._prepare()
@@ -76,6 +84,8 @@ class AttemptPreparation:
         while not isinstance(plan := self._planner.advance(), Plan):
             yield plan
         self._log_plan(plan)
+        if self._checkpoints:
+            self._checkpoints.before_script()
         if plan.ssh:
             self._set_up_ssh(plan)
         yield from (Step(command, "set-up") for command in plan.steps)

@@ -270,9 +270,10 @@ class Exit(Record):
     memory: str = ""
     full_disk: str = ""
     task: Optional[Task] = None
-    #: These stay on its host: itself and its ancestors, and ``PythonFinished.worker_errors``.
+    #: These stay on its host: itself and its ancestors, and two fields of ``PythonFinished``.
     lineage: Tuple[Process, ...] = field(default=(), compare=False, repr=False)
     worker_errors: Mapping[int, str] = field(default_factory=dict, compare=False, repr=False)
+    loaded_paths: Sequence[str] = field(default=(), compare=False, repr=False)
 
     def shifted(self, seconds: float) -> "Exit":
         """The same on another clock. Hosts' clocks differ, so times travel as seconds from now."""

@@ -78,8 +78,8 @@ class Failure(Record):
     details: str = ""
     rank: Optional[int] = None
     exit_code: int = 1
-    #: The part of the job that failed: "fetch", "requirements", "package", "set-up", "run",
-    #: "rule", "end" or "link". Only a failure in "run" leads to a restart.
+    #: The part of the job that failed: "fetch", "requirements", "package", "set-up", "share",
+    #: "run", "rule", "end" or "link". Only a failure in "run" leads to a restart.
     phase: str = "run"
     kind: Kind = Kind.LAUNCH
     doubt: Doubt = Doubt.NONE

@@ -110,6 +110,8 @@ class Conventions(Record):
     cache_dir: str = ""
     #: Where a script may leave a failure reason of its own.
     failure_file: str = ""
+    #: The endings of the files that it puts among the checkpoints. The last one it never uploads.
+    checkpoint_markers: Sequence[str] = ()
 
     #: Begins the variables that describe the job to the script. They may be large or secret.
     job_prefix: str = "TRAINLAUNCH_JOB_"

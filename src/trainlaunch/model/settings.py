@@ -163,6 +163,10 @@ class Settings(Record):
     quiet_notice: float = _setting(300, _seconds)
     max_restarts: int = _setting(0, _count)
     restart_on_hang: bool = _setting(False, to_switch)
+    autosave: bool = _setting(False, to_switch)
+    check_checkpoints: bool = _setting(True, to_switch)
+    write_grace: float = _setting(60, _seconds)
+    share_timeout: float = _setting(1800, _positive_seconds)
     rank_tags: bool = _setting(False, to_switch)
     log_ranks: tuple[range, ...] = _setting((), _ranks)
     progress_bar_interval: float = _setting(0, _seconds)
@@ -182,7 +186,12 @@ class Settings(Record):
     def without_watching(self) -> Settings:
         """The settings for a part of a job. Only the whole can hang, restart or lack a model."""
         return self.replace(
-            hang_timeout=0, startup_timeout=0, quiet_notice=0, max_restarts=0, require_model=False
+            hang_timeout=0,
+            startup_timeout=0,
+            quiet_notice=0,
+            max_restarts=0,
+            require_model=False,
+            check_checkpoints=False,
         )
 
 
@@ -210,4 +219,7 @@ def parse_settings(
             if value != "" and decode(value) not in (None, ""):
                 given[name] = key, value
     values = {name: parsers[name](*given[name]) for name in given}
-    return Settings(**{**(defaults or {}), **values})
+    settings = Settings(**{**(defaults or {}), **values})
+    if settings.autosave and not settings.watch:
+        raise LaunchError("autosave gets into the script with the watcher. Remove watch=false.")
+    return settings

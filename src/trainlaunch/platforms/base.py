@@ -86,6 +86,10 @@ class Platform:
         """
         return outcome.exit_code
 
+    def reason_to_stay(self) -> str:
+        """Why ``train`` must not exit after a stop, but wait to be ended. Empty if it may."""
+        return ""
+
 
 def network_of(variables: Mapping[str, str]) -> Network:
     """The ordinary network, unless ``train local`` has put the hosts on loopback."""

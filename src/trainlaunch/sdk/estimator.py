@@ -17,6 +17,7 @@ class EstimatorJob(SdkJob):
 
     sdk_class = "sagemaker.estimator.EstimatorBase"
     package, major_version = "sagemaker", "2"
+    checkpoint_option = "checkpoint_s3_uri"
 
     def check_kind(self) -> None:
         from sagemaker.algorithm import AlgorithmEstimator
@@ -45,6 +46,12 @@ class EstimatorJob(SdkJob):
 
     def has_script(self) -> bool:
         return bool(self.original.entry_point) or super().has_script()
+
+    def has_checkpoints(self) -> bool:
+        return self.original.checkpoint_s3_uri not in (None, "")
+
+    def is_on_spot(self) -> bool:
+        return self.original.use_spot_instances not in (None, False)
 
     def instance_groups(self) -> list[Any]:
         return [group.instance_group_name for group in self.original.instance_groups or ()]

@@ -17,7 +17,7 @@ from typing import Any, Callable, ClassVar, Mapping, Sequence
 
 from trainlaunch.model.errors import LaunchError
 from trainlaunch.model.record import Record
-from trainlaunch.platforms.sagemaker.takeover import BUNDLE_CHANNEL
+from trainlaunch.platforms.sagemaker.takeover import BUNDLE_CHANNEL, SPOT_VARIABLE
 from trainlaunch.platforms.sagemaker.toolkit import KEYS
 from trainlaunch.sdk import images, variables
 
@@ -44,6 +44,8 @@ class SdkJob(abc.ABC):
     sdk_class: ClassVar[str]
     package: ClassVar[str]
     major_version: ClassVar[str]
+    #: How its user gives the checkpoints an address.
+    checkpoint_option: ClassVar[str]
 
     def __init__(self, original: Any) -> None:
         self.original = original
@@ -51,15 +53,16 @@ class SdkJob(abc.ABC):
     def attach(self, settings: Mapping[str, Any]) -> None:
         self.check()
         merged = {**self._private().get(_MARK, {}), **settings}
-        variables.with_settings(self.original.environment or {}, self.hyperparameters(), merged)
+        self._with_settings(self.original.environment or {}, merged)
         self.hook_into_sdk()
         self._private()[_MARK] = merged
 
     def amended(self, request: JobRequest) -> JobRequest:
         """The request with trainlaunch in it. Raises LaunchError if that cannot be sent."""
         self.check()
-        settings = self._private()[_MARK]
-        found = variables.with_settings(request.variables, self.hyperparameters(), settings)
+        found = self._with_settings(request.variables, self._private()[_MARK])
+        if self.is_on_spot() and not self.has_checkpoints():
+            found[SPOT_VARIABLE] = "1"
         found, entry_point = variables.with_way_in(found, request.entry_point)
         variables.check_limits(found, request.variables, is_tuning=request.is_tuning)
         described = [(channel, self.in_api_form(channel)) for channel in request.channels]
@@ -131,6 +134,12 @@ class SdkJob(abc.ABC):
     def hyperparameters(self) -> Mapping[str, Any]: ...
 
     @abc.abstractmethod
+    def has_checkpoints(self) -> bool: ...
+
+    @abc.abstractmethod
+    def is_on_spot(self) -> bool: ...
+
+    @abc.abstractmethod
     def instance_groups(self) -> list[Any]:
         """Their names."""
 
@@ -141,6 +150,18 @@ class SdkJob(abc.ABC):
     @abc.abstractmethod
     def bundle_channel(self, groups: list[Any] | None) -> Any:
         """Uploads the bundle, and gives its channel."""
+
+    def _with_settings(self, own: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+        found = variables.with_settings(own, self.hyperparameters(), settings)
+        if (
+            variables.settings_in(self.hyperparameters(), found).autosave
+            and not self.has_checkpoints()
+        ):
+            raise LaunchError(
+                "With autosave, the job needs an address in S3 for its checkpoints, or they are "
+                f"lost when it ends. Give it {self.checkpoint_option}."
+            )
+        return found
 
     def _private(self) -> dict[str, Any]:
         """Where the mark is kept, so that a copy of the job has it too."""

@@ -17,6 +17,7 @@ class ModelTrainerJob(SdkJob):
 
     sdk_class = "sagemaker.train.model_trainer.ModelTrainer"
     package, major_version = "sagemaker-train", "1"
+    checkpoint_option = "checkpoint_config=CheckpointConfig(s3_uri=...)"
 
     def check_kind(self) -> None:
         from sagemaker.train.distributed import MPI, Torchrun
@@ -45,6 +46,13 @@ class ModelTrainerJob(SdkJob):
 
     def has_script(self) -> bool:
         return bool(self.original.source_code) or super().has_script()
+
+    def has_checkpoints(self) -> bool:
+        # Without an s3_uri, the SDK makes one up.
+        return self.original.checkpoint_config is not None
+
+    def is_on_spot(self) -> bool:
+        return self.original.compute.enable_managed_spot_training is True
 
     def instance_groups(self) -> list[Any]:
         return [group.instance_group_name for group in self.original.compute.instance_groups or ()]

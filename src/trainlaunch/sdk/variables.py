@@ -42,9 +42,14 @@ def with_settings(
             )
     variables = {name: value for name, value in own.items() if name.lower() not in given}
     variables.update({key.upper(): value for key, value in given.items()})
-    load_settings(_known_now(hyperparameters), _known_now(variables))
+    settings_in(hyperparameters, variables)
     check_limits(variables, own)
     return variables
+
+
+def settings_in(hyperparameters: Mapping[str, Any], variables: Mapping[str, Any]) -> Settings:
+    """Checks and gives the job's settings, as far as they are known before it runs."""
+    return load_settings(_known_now(hyperparameters), _known_now(variables))
 
 
 def with_way_in(

@@ -17,6 +17,7 @@ USUAL_STOPS = (signal.SIGTERM, signal.SIGINT)
 OTHERS = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 #: Asks for the ranks' stacks.
 INSPECT = signal.SIGQUIT
+_ECHO_SECONDS = 1
 
 _stops: Sequence[int] = USUAL_STOPS
 _listeners: list[Callable[[int], None]] = []
@@ -60,6 +61,20 @@ def _handle(number: int, frame: object) -> None:
 
 def stopped_at() -> float | None:
     return _received[0][1] if _received else None
+
+
+def await_second_stop(seconds: float) -> None:
+    """Returns on this process's second stop, or after that long."""
+    began = time.monotonic()
+    while time.monotonic() < began + seconds:
+        # A wrapper may pass on a signal that its whole group has had.
+        if any(at > min(began, _received[0][1] + _ECHO_SECONDS) for _, at in _received[1:]):
+            return
+        time.sleep(0.05)
+
+
+def was_interrupted_by_hand() -> bool:
+    return any(number == signal.SIGINT for number, _ in _received)
 
 
 @contextlib.contextmanager

@@ -2,7 +2,8 @@
 
 It starts no thread, opens no descriptor and handles no signal. It loads ``watcher.py`` in three
 cases: this Python is the user's program or a launcher's rank, it imports a training framework, or
-it has ended with an uncaught exception.
+it has ended with an uncaught exception. Under the setting ``autosave``, it loads that package in a
+Python that imports a Trainer.
 
 trainlaunch-watch.pth puts this folder on the path in the launcher's own environment, and
 PYTHONPATH does in any other. That Python may be of any age, so the syntax here is old too.
@@ -20,6 +21,43 @@ _EXCEPTHOOK = sys.__excepthook__
 _FRAMEWORKS = frozenset(
     "horovod jax keras lightgbm mpi4py mxnet paddle ray sklearn tensorflow torch xgboost".split()  # noqa: SIM905
 )
+_TRAINERS = (
+    "lightning.pytorch.trainer.trainer",
+    "pytorch_lightning.trainer.trainer",
+    "transformers.trainer",
+)
+
+
+class _TrainerFinder:
+    """Has autosave patch a Trainer as soon as its module has run."""
+
+    autosave = None
+
+    def find_spec(self, name, path=None, target=None):
+        # type: (str, Any, Any) -> Any
+        if name not in _TRAINERS:
+            return None
+        others = (one for one in sys.meta_path if one is not self and hasattr(one, "find_spec"))
+        spec = next(filter(None, (one.find_spec(name, path, target) for one in others)), None)  # type: Any
+        if spec and hasattr(spec.loader, "exec_module"):
+            run = spec.loader.exec_module
+
+            def exec_module(module):
+                # type: (Any) -> None
+                run(module)
+                if module.__name__ == name:
+                    self.patch(module)
+
+            spec.loader.exec_module = exec_module
+        return spec
+
+    def patch(self, module):
+        # type: (Any) -> None
+        try:
+            self.autosave = self.autosave or _load("autosave")
+            self.autosave.patch(module)
+        except Exception as error:
+            sys.stderr.write("trainlaunch: autosave is OFF: " + repr(error) + "\n")
 
 
 class _Loader:
@@ -123,6 +161,8 @@ def _begin():
     if sys.version_info >= (3, 10) and not had_atexit:
         del sys.modules["atexit"]
     sys.meta_path.insert(0, loader)
+    if "TRAINLAUNCH_AUTOSAVE" in os.environ:
+        sys.meta_path.insert(1, _TrainerFinder())
     if "TRAINLAUNCH_TAGGED" in os.environ:
         _load("tags").start_if_new_rank()
     if _is_program_or_rank():

@@ -39,6 +39,11 @@ def read_resources(base_dir: str, variables: Mapping[str, str]) -> dict[str, Any
     return completed(read(base_dir, RESOURCES)) or single_host(base_dir, variables)
 
 
+def has_checkpoints(base_dir: str) -> bool:
+    """Whether the job has an address in S3 for its checkpoints."""
+    return os.path.exists(_path(base_dir, CHECKPOINTS))
+
+
 def read_checkpoint_path(base_dir: str) -> str:
     """The checkpoints' folder, if the job names one.
 

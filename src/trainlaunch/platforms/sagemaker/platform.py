@@ -72,6 +72,12 @@ class SageMaker(Platform):
         # With its folders elsewhere, the job is in no container, and PID 1 is not its own.
         is_container = env.base_dir == config_files.USUAL_BASE_DIR
         found = [takeover.installation_problem(), images.swallowed_stop() if is_container else None]
+        is_real = env.variables.get("TRAINING_JOB_ARN")
+        if env.settings.autosave and is_real and not config_files.has_checkpoints(env.base_dir):
+            found.append(
+                "autosave is on, but the job has no checkpoint address in S3. What it saves is "
+                "LOST when the job ends"
+            )
         if env.options.command.text():
             from trainlaunch.platforms.sagemaker import model_trainer
 
@@ -116,6 +122,16 @@ class SageMaker(Platform):
         else:
             self._results.write_success()
         return outcome.exit_code
+
+    def reason_to_stay(self) -> str:
+        """AWS's launchers never exit on a stop, and only that is known to let a job resume."""
+        if not self.variables.get("TRAINING_JOB_ARN"):
+            return ""
+        if config_files.has_checkpoints(self._base_dir):
+            return "SageMaker may still be uploading the checkpoints, and may resume the job"
+        return (
+            "SageMaker may resume this spot job" if takeover.SPOT_VARIABLE in self.variables else ""
+        )
 
     def _driver_files(self) -> driver_files.DriverFiles | None:
         """The description of a ModelTrainer's job, if this is one that we can run as meant."""

@@ -20,6 +20,8 @@ BUNDLE_CHANNEL = "trainlaunch_bundle"
 REPLACED_PATH_VARIABLE = "TRAINLAUNCH_REPLACED_PYTHONPATH"
 #: Set if NCCL_SOCKET_IFNAME is known to be the job's own, and not the image's.
 OWN_INTERFACES_VARIABLE = "TRAINLAUNCH_OWN_NCCL_SOCKET_IFNAME"
+#: ``attach`` sets it for a job on spot instances, which nothing else in the container shows.
+SPOT_VARIABLE = "TRAINLAUNCH_SPOT"
 
 # No job starts without these. A job that needs one of the other three names it as it fails.
 _REQUIRED = ("psutil", "retrying")

@@ -89,6 +89,7 @@ _CONVENTIONS = Conventions(
     seconds_until_kill=SECONDS_UNTIL_KILL,
     longest_reason=results.LONGEST_REASON,
     expects_model=True,
+    checkpoint_markers=(".sagemaker-uploading", ".sagemaker-uploaded", ".sagemaker-ignore"),
     job_prefix="SM_",
     host_variables=("SAGEMAKER_BASE_DIR", "CURRENT_HOST"),
     restart_variable="SM_RESTART_COUNT",
@@ -173,7 +174,8 @@ def load(
         instance_groups=tuple(map(_group, resources.get("instance_groups") or ())),
         topology=[dict(entry) for entry in resources.get("topology") or ()],
         devices=detect_devices(instance_type, variables, settings.probe_timeout),
-        checkpoint_dir=config_files.read_checkpoint_path(base_dir),
+        checkpoint_dir=config_files.read_checkpoint_path(base_dir)
+        or variables.get("SM_CHECKPOINT_DIR", ""),
         channels={name: _channel(base_dir, name, inputs[name]) for name in inputs},
         intermediate_destination=option("intermediate_destination", raw, variables).text(),
         raw_hyperparameters={name: raw[name] for name in raw if is_for_script(name)},

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import filecmp
 import os
 import shutil
-from typing import Dict, Tuple
+from typing import Dict, Sequence, Tuple
 
 from trainlaunch.model.errors import LaunchError, size_in_words
 
@@ -38,6 +39,14 @@ def remove_unchanged(folder: str, before: Snapshot) -> None:
         if before.get(name) == state:
             with contextlib.suppress(OSError):
                 os.unlink(os.path.join(folder, name))
+
+
+def are_alike(paths: Sequence[str]) -> bool:
+    """Whether all are files with one content, or links with one target."""
+    if all(map(os.path.islink, paths)):
+        return len(set(map(os.readlink, paths))) == 1
+    is_file = all(os.path.isfile(path) and not os.path.islink(path) for path in paths)
+    return is_file and all(filecmp.cmp(paths[0], path, shallow=False) for path in paths[1:])
 
 
 def link_or_copy(path: str, target: str) -> None:

@@ -91,6 +91,8 @@ class Layout:
             python = self._pythons[host] = layered_python(cluster.path(host, ".system", "python"))
             own = {name: self._moved(value, host) for name, value in job.variables.items()}
             self._variables[host] = {"TRAINING_JOB_NAME": job.name, **variables_for(python, own)}
+            # It marks a real job, which waits for the service after a stop.
+            self._variables[host].pop("TRAINING_JOB_ARN", None)
         self._divide_gpus()
 
     def checkpoint_folder(self, host: str) -> str:

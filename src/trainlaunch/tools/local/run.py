@@ -102,7 +102,9 @@ def _run(
     """``laid_out`` is called once the hosts have their copies of the code."""
     job = inputs.job
     store = checkpoints.prepare_store(options.checkpoints, output, cache)
-    mode = options.checkpoint_mode or ("separate" if request.is_replay else "shared")
+    # A lone host needs no copy to be separate, unless the job has its own path for them.
+    is_alone = len(job.hosts) == 1 and not request.is_replay
+    mode = options.checkpoint_mode or ("shared" if is_alone else "separate")
     with open(os.path.join(output, workspace.METRICS), "w") as file:
         json.dump([metric.to_api() for metric in job.metrics], file, indent=2)
     with contextlib.ExitStack() as afterwards:
@@ -118,7 +120,7 @@ def _run(
                 log.info("The hosts start with the checkpoints in %s", store)
             if mode == "separate":
                 folders = {name: layout.checkpoint_folder(name) for name in job.hosts}
-                separate = checkpoints.SeparateCheckpoints(store, folders)
+                separate = checkpoints.SeparateCheckpoints.lay_out(store, folders, output)
                 afterwards.callback(separate.tidy)
             if len(job.hosts) == 1:
                 # For breakpoint().
@@ -130,7 +132,7 @@ def _run(
         if platform.fault:
             Path(output, workspace.FAULT).write_text(platform.fault, "utf-8", "replace")
         if mode == "separate":
-            summary.add_clashes(separate.collect(), "the checkpoint ")
+            summary.add_clashes(separate.collect(since=summary.restarted_at()), "the checkpoint ")
         return summary.print(hosts, platform)
 
 

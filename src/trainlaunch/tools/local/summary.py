@@ -79,6 +79,15 @@ class Summary:
             return 128 + signal.SIGKILL
         return exit_code(failed.process.returncode) if failed else 0
 
+    def restarted_at(self) -> float:
+        """When the last restart began, or 0. The hosts had then been given each other's files."""
+        times = [0.0]
+        for path in self._reports():
+            with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+                restarts = json.loads(Path(path).read_bytes())["attempts"][1:]
+                times += [attempt["timeline"][0]["start"] for attempt in restarts]
+        return max(times)
+
     def _reports(self) -> list[str]:
         return sorted(
             glob.glob(

@@ -12,7 +12,8 @@ import tempfile
 from typing import Iterator, Mapping, Sequence
 
 from trainlaunch.model.errors import LaunchError
-from trainlaunch.tools.local.files import link_or_copy
+from trainlaunch.tools.local.checkpoints import recover
+from trainlaunch.tools.local.files import are_alike, link_or_copy
 
 log = logging.getLogger("trainlaunch")
 
@@ -61,6 +62,7 @@ def claimed_output(given: str | None) -> Iterator[str]:
             ) from None
         except OSError as error:
             log.warning("Other runs cannot be kept out of %s: %s", output, error.strerror)
+        recover(output)
         if earlier := [name for name in os.listdir(output) if re.fullmatch(_OF_A_RUN, name)]:
             places = (os.path.join(output, "earlier", str(number)) for number in itertools.count(1))
             os.makedirs(aside := next(place for place in places if not os.path.exists(place)))
@@ -91,4 +93,8 @@ def merge_folders(output: str, hosts: Sequence[str], top: str) -> dict[str, list
         if os.path.isdir(os.path.join(output, host, top)):
             merge(host, "")
     os.makedirs(os.path.join(output, top), exist_ok=True)
-    return {name: savers for name, savers in owners.items() if len(savers) > 1}
+    return {
+        name: savers
+        for name, savers in owners.items()
+        if savers[1:] and not are_alike([os.path.join(output, host, top, name) for host in savers])
+    }

@@ -1,0 +1,133 @@
+"""Autosave for Hugging Face's Trainer, and so for those of TRL and other subclasses."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import glob
+import os
+import sys
+from typing import Any, Callable, Iterator
+
+from .. import layouts
+from .training import Training, can_gather
+
+OLDEST, NEWEST = (4, 46), (5, 27)
+# Of autosave's own checkpoints. The newest may not have reached the platform's storage whole.
+_MOST_KEPT = 2
+
+
+def patch(trainer_class: Any, package: str) -> None:
+    original = trainer_class.train
+
+    @functools.wraps(original)
+    def train(
+        self: Any, resume_from_checkpoint: Any = None, trial: Any = None, *more: Any, **named: Any
+    ) -> Any:
+        # A search's trials are not one training that could be resumed.
+        if trial is not None or not can_gather(self.args.world_size):
+            return original(self, resume_from_checkpoint, trial, *more, **named)
+        training = _HuggingFaceTraining(self)
+        checkpoint = training.choose_checkpoint(resume_from_checkpoint)
+        with training.watching():
+            result = original(self, checkpoint, trial, *more, **named)
+        training.end(is_finished=True)
+        return result
+
+    trainer_class.train = train
+
+
+class _HuggingFaceTraining(Training):
+    """One call of ``Trainer.train``."""
+
+    def __init__(self, trainer: Any) -> None:
+        super().__init__(
+            trainer.args.process_index, trainer.args.world_size, trainer.args.output_dir
+        )
+        self._trainer = trainer
+        #: The step at which it has begun, the last to have ended, and the last that it has saved.
+        self._first_step = self._ended_step = self._saved_step = 0
+
+    def checkpoints_in(self, folder: str) -> list[str]:
+        return sorted(glob.glob(os.path.join(glob.escape(folder), "checkpoint-[0-9]*")))
+
+    def step_of(self, checkpoint: str) -> int | None:
+        named = layouts.step_in_name(os.path.basename(os.path.normpath(checkpoint)))
+        # With save_only_model it has no optimizer either.
+        is_complete = glob.glob(os.path.join(glob.escape(checkpoint), "rng_state*.pth"))
+        return named[1] if named and is_complete else None
+
+    def choose_checkpoint(self, given: Any) -> Any:
+        """``given`` is what the script has passed. True means the last in its output folder."""
+        args, own = self._trainer.args, given
+        if given is True:
+            last = sys.modules["transformers.trainer_utils"].get_last_checkpoint
+            own = last(args.output_dir) if os.path.isdir(args.output_dir) else None
+        saves = not getattr(args, "enable_jit_checkpoint", False)
+        chosen = self.begin(self._trainer.model, os.fspath(own) if own else None, saves=saves)
+        if args.save_strategy != "no":
+            self.advise_if_unkept()
+        # Where there is none, a script that insists gets Trainer's own error.
+        return chosen or given
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Looks for a stop after each step and its evaluation, and after each batch of that."""
+        trainer, handler = self._trainer, self._trainer.callback_handler
+
+        def training_began() -> None:
+            self._first_step = trainer.state.global_step
+            self.agree_on(self._first_step, "the script's choice")
+
+        def step_ended() -> None:
+            # After an epoch's last step it is called again, once that has been evaluated and saved.
+            if trainer.state.epoch % 1 or self._ended_step == trainer.state.global_step:
+                self._stop_if_asked()
+            self._ended_step = trainer.state.global_step
+
+        def saved() -> None:
+            self._saved_step = trainer.state.global_step
+
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(_followed(handler, "on_train_begin", training_began))
+            stack.enter_context(_followed(handler, "on_prediction_step", self._stop_if_asked))
+            stack.enter_context(_followed(handler, "on_save", saved))
+            stack.enter_context(_followed(trainer, "_maybe_log_save_evaluate", step_ended))
+            yield
+
+    def _stop_if_asked(self) -> None:
+        trainer = self._trainer
+        step = trainer.state.global_step
+        # A training that is all but over may as well finish.
+        if trainer.control.should_training_stop or not self.must_stop():
+            return
+        folder = self.output if self.may_save_in_output else self.folder
+        path = os.path.join(folder, f"checkpoint-{step}")
+        is_saved = self.may_save_in_output and step == self._saved_step
+        if step > self._first_step and not (is_saved and not trainer.args.save_only_model):
+            trainer.args.save_only_model = trainer.args.push_to_hub = False
+            if not self.may_save_in_output:
+                trainer.args.save_total_limit = _MOST_KEPT
+                trainer._get_output_dir = lambda trial: folder
+            trainer._save_checkpoint(trainer.model_wrapped, None)
+        self.exit_saved(step, path)
+
+
+@contextlib.contextmanager
+def _followed(owner: Any, name: str, then: Callable[[], None]) -> Iterator[None]:
+    """Calls a function after each call of an object's method, whichever class defines that."""
+    original, own = getattr(owner, name), vars(owner).get(name)
+
+    def method(*arguments: Any, **named: Any) -> Any:
+        result = original(*arguments, **named)
+        then()
+        return result
+
+    setattr(owner, name, method)
+    try:
+        yield
+    finally:
+        if own:
+            setattr(owner, name, own)
+        else:
+            delattr(owner, name)
