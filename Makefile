@@ -58,17 +58,20 @@ chaos: test-setup
 	$(TOX) -e torch -- --version
 	$(ENVS)/torch/bin/python tests/support/chaos.py 200
 	$(ENVS)/torch/bin/python tests/support/trees.py 200
+	TRAINLAUNCH_PATIENCE=240 $(ENVS)/torch/bin/python tests/support/interruptions.py 25
 
 benchmarks: test-setup
 	$(TOX) -e original
 	$(TOX) -e core,stock,sdk3,mxnet,tensorflow,torch -- --version
-	@for name in one_host helpers relay idle fetch install sync mpi_hello mpi_output mpi_failure link sdk; do \
+	@for name in one_host helpers relay idle fetch install sync mpi_hello mpi_output mpi_failure link sdk sharing; do \
 		$(ENVS)/core/bin/python benchmarks/$$name.py || exit; done
 	$(ENVS)/mxnet/bin/python benchmarks/frameworks.py mxnet
 	$(ENVS)/tensorflow/bin/python benchmarks/frameworks.py mirrored master chief
 	$(ENVS)/torch/bin/python benchmarks/frameworks.py ddp
 	$(ENVS)/torch/bin/python benchmarks/restart.py
 	$(ENVS)/torch/bin/python benchmarks/ddp_steps.py
+	$(ENVS)/torch/bin/python benchmarks/interrupted.py
+	$(ENVS)/torch/bin/python benchmarks/autosave_steps.py
 
 check-setup: $(TOX)
 	@scripts/install-packages $(MPI_PACKAGES) $(BUILD_PACKAGES)

@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("harness", "service", "simulation", "syncing", "training")
+pytest.register_assert_rewrite(
+    "harness", "interruptions", "service", "simulation", "syncing", "training"
+)
 
 import descriptions  # noqa: E402
 import submitting  # noqa: E402

@@ -149,23 +149,45 @@ def test_an_interruption_at_a_line(tmp_path, rehearsal, status, said):
     assert said in run_script(tmp_path, script, *rehearsal, status=status).text
 
 
-@pytest.mark.parametrize("mode", ["shared", "separate"])
-def test_rank_0_saves_and_all_load_passes_a_restart_only_if_shared(tmp_path, mode):
+@pytest.mark.parametrize("chosen, sees", [((), False), (("--checkpoint-mode", "shared"), True)])
+def test_by_default_a_host_sees_anothers_checkpoint_only_after_a_restart(tmp_path, chosen, sees):
     script = """
-        saved = pathlib.Path(E["SM_CHECKPOINT_DIR"], "state")
-        if E["SM_RESTART_COUNT"] == "1":
-            saved.read_text()
-        elif HOST == "algo-1":
-            saved.write_text("1")
-            sys.exit("a passing fault")
+        from mpi4py import MPI
+        folder, restarts = pathlib.Path(E["SM_CHECKPOINT_DIR"]), E["SM_RESTART_COUNT"]
+        before = (folder / "state").exists()
+        MPI.COMM_WORLD.barrier()
+        if HOST == "algo-1":
+            (folder / "state").write_text(restarts)
+        for top in (folder, pathlib.Path(E["SM_MODEL_DIR"])):
+            (top / "alike").write_text("the same")
+        MPI.COMM_WORLD.barrier()
+        if HOST == "algo-2":
+            record(before, (folder / "state").exists())
+            sys.exit(restarts == "0")
     """
-    options = "--hosts", 2, "--distribution", "direct", "--set", "max_restarts=1"
-    chosen = ("--checkpoint-mode", mode) if mode == "separate" else ()
-    run = run_script(tmp_path, script, *options, *chosen, status=int(mode == "separate"))
-    assert bool(re.search("The job failed: algo-2.*FileNotFoundError", run.text)) == (
-        mode == "separate"
-    )
+    options = "--hosts", 2, "--distribution", "mpi", "--set", "max_restarts=1"
+    run = run_script(tmp_path, script, *options, *chosen)
+    assert [record[1:] for record in run.records] == [[False, sees], [True, True]]
     assert (run.output / "checkpoints/state").read_text() == "1"
+    assert "Warning" not in run.text
+
+
+def test_the_checkpoints_of_a_run_that_was_killed_are_collected_by_the_next(tmp_path):
+    script = """
+        import os, pathlib, time
+        own = pathlib.Path(os.environ["SM_CHECKPOINT_DIR"], os.environ["SM_CURRENT_HOST"])
+        if own.exists():
+            exit(print("found", sorted(os.listdir(own.parent))))
+        own.touch()
+        print("underway")
+        time.sleep(200)
+    """
+    write_files(tmp_path, {"code/t.py": script})
+    killed = LocalRun(tmp_path, "code/t.py", "--hosts", 2).wait_for("underway", 2)
+    killed.process.kill()
+    killed.wait()
+    run = LocalRun(tmp_path, "code/t.py", "--hosts", 2).wait()
+    assert run.text.count("found ['algo-1', 'algo-2']") == 2, run.text
 
 
 @pytest.mark.parametrize(

@@ -278,6 +278,7 @@ def test_the_bundle_is_stored_like_the_code_and_is_never_a_pipe(jobs):
 
 def test_what_cannot_be_served_is_refused_before_it_is_submitted(jobs, sdk):
     expected = {
+        "autosave": "needs an address in S3 for its checkpoints",
         "setting": "HANG_TIMEOUT is 'soon'. Set it to a number",
         "built-in": "built-in algorithm",
         "xgboost": "built-in algorithm sagemaker-xgboost",
@@ -402,6 +403,29 @@ def test_the_example_confirms_a_stop_and_a_reason(service, jobs):
     assert [output.text.count("CONFIRMED") for output in job.succeeds().outputs.values()] == [4, 4]
     reason = service(jobs["confirm_by_tuning"], stand_in("sklearn")).start().fails()
     assert "rank 1: RuntimeError: CONFIRMED" in reason.splitlines()[0]
+
+
+def test_the_example_confirms_a_checkpoint_that_is_written_on_the_stop(service, jobs):
+    small = {"MEGABYTES_TO_SAVE": "2"}
+    job = service(jobs["confirm_save"], stand_in("pytorch"), small).start()
+    job.wait_for("waiting for the time limit")
+    job.stop("algo-1")
+    job.wait_for("may still be uploading the checkpoints")
+    resumed, empty = (service(jobs["confirm_resume"], stand_in("pytorch"), small) for _ in "12")
+    for source, target in itertools.product(job.names, repeat=2):
+        folders = job.path(source, "checkpoints"), resumed.path(target, "checkpoints")
+        shutil.copytree(*folders, dirs_exist_ok=True)
+    assert resumed.start().succeeds().count("CONFIRMED: each rank's 2 MB") == 2
+    assert "NOT CONFIRMED" in empty.start().fails()
+
+
+def test_a_spot_job_stays_after_a_stop(service, jobs):
+    job = service(jobs["spot"], stand_in("pytorch"), {"THEN": "wait"}).start()
+    job.wait_for("underway")
+    job.stop("algo-1")
+    job.wait_for("because SageMaker may resume this spot job")
+    job.stop("algo-1")
+    job.succeeds()
 
 
 def bare_image(folder, python, packages):

@@ -109,6 +109,17 @@ def _crash(job, host):
         output.data = re.sub(rb"did step", b"had done step", output.data)
 
 
+def _end_if_it_stays(job):
+    if "TRAINING_JOB_ARN" not in job.variables:
+        job.succeeds()
+        return
+    job.wait_for("stays until the container is ended")
+    for host in job.names:
+        assert job.path(host, "output/success").exists(), job.logs
+        job.kill(host)
+    job.wait()
+
+
 def survive(make_job, directory, faults, dice):
     """Runs jobs until one finishes, and gives that. `faults` has (kind, is in a save) pairs."""
     bucket, job, step, stopped_at = Bucket(Path(directory, "bucket")), None, 4, 0
@@ -129,7 +140,8 @@ def survive(make_job, directory, faults, dice):
             continue
         if fault == "stop":
             job.stop(host)
-            stopped_at, recent = steps_of(job.succeeds())[-1], ()
+            _end_if_it_stays(job)
+            stopped_at, recent = steps_of(job)[-1], ()
             assert not list(job.path(job.order[0], "model").iterdir()), "it has written a model"
         else:
             job.kill(host)

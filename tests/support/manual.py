@@ -13,7 +13,7 @@ PAGES = {path.stem: path.read_text() for path in (ROOT / "README.rst", *ROOT.glo
 #: The tox environment that has what a page's commands need, where that is not `core`.
 NEEDS = {"direct": "torch", "pytorch": "torch", "mxnet": "mxnet", "tensorflow": "tensorflow"}
 #: Pages whose jobs are so costly that each framework's own test runs its command, to prove more.
-REHEARSED = {"frameworks": ["huggingface", "lightning", "deepspeed"], "ray": ["ray"]}
+REHEARSED = {"frameworks": ["huggingface", "lightning", "deepspeed", "fsdp"], "ray": ["ray"]}
 
 
 def blocks(page, language):
@@ -53,8 +53,7 @@ def rehearse(framework, directory, *more):
     (page,) = (page for page in REHEARSED if framework in REHEARSED[page])
     (command,) = (c for c in commands(page) if f"examples/train_{framework}.py" in c)
     shutil.copytree(EXAMPLES, directory / "examples", dirs_exist_ok=True)
-    # As on SageMaker, a host sees the others' checkpoints only in the next job.
-    words = [*shlex.split(command)[2:], "--checkpoint-mode", "separate", *more]
+    words = [*shlex.split(command)[2:], *more]
     run = LocalRun(directory, *words).wait()
     assert run.status == 0, run.text
     return run

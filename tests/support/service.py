@@ -121,6 +121,8 @@ class ServiceJob(ClusterJob):
         channels = {c["ChannelName"]: c for c in self.request.get("InputDataConfig", ())}
         for name in self.names:
             self.cluster.lay_out(name, hyperparameters, list(channels))
+            if "CheckpointConfig" in self.request:
+                self.path(name, "input/config/checkpointconfig.json").write_text("{}")
             for channel, config in channels.items():
                 uri = config["DataSource"]["S3DataSource"]["S3Uri"]
                 submission.download(uri, self.path(name, "input/data", channel))

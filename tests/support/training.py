@@ -128,7 +128,7 @@ def assert_stops_and_resumes(tmp_path, framework):
     """The first job could never finish, and the second has too few steps left to converge."""
     slowly = "--learning-rate", 0.0001
     run = rehearse(framework, tmp_path, "--stop-on", "step=10 ", "--", *slowly, "--steps", 10**9)
-    (saved,) = set(map(int, re.findall(r"stopping at step (\d+)", run.text)))
+    (saved,) = set(map(int, re.findall(r"(?:stopping at|has saved) step (\d+)", run.text)))
     assert not list(run.output.glob("model/*"))
     run = rehearse(framework, tmp_path, "--", *slowly, "--steps", saved + 5)
     assert "step=0 " not in run.text, "it has started from the beginning"

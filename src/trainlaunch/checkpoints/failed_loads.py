@@ -31,7 +31,8 @@ def hint_for_load(
         found = [series for series in found if f"{tried}/".startswith(f"{series.folder}/")]
         flaws = [flaw for s in found for paths, flaw in s.flawed if _holds(paths, tried)]
         flaws.append(layouts.condition_of(tried, markers).flaw)
-        if not (found or tried in paths):
+        is_in_one = any(_holds(one, tried) for s in found for one in s.older) or flaws[:-1]
+        if not (is_in_one or tried in paths):
             # It may have failed to write.
             return ""
         problem = next(filter(None, flaws), f"{tried} could not be loaded")

@@ -44,8 +44,7 @@ def test_the_manuals_job_saves_on_a_stop_and_resumes_with_its_bars_thinned(tmp_p
     run = rehearse("huggingface", tmp_path, "--set", "progress_bar_interval=3600", "--", *more)
     for name, weights in load_file(run.output / "model/model.safetensors").items():
         assert weights.numpy() == pytest.approx(expected[name].numpy(), abs=1e-5), name
-    for rank in range(2):
-        assert f"worker {rank} of 2 starts from /opt/ml/checkpoints/{checkpoint.name}" in run.text
+    assert f"resumes at step {saved}, from /opt/ml/checkpoints/{checkpoint.name}" in run.text
 
     lines = [line.partition("| ")[2] for line in run.text.split("\n")]
     shown = [int(found[1]) for line in lines if (found := re.search(rf"\| (\d+)/{steps} \[", line))]

@@ -64,6 +64,11 @@ def plain():
     attach(_estimator(), hang_timeout=1800).fit(_TRAIN, wait=False)
 
 
+def spot():
+    estimator = _estimator(instance_count=1, use_spot_instances=True, max_wait=90000)
+    attach(estimator).fit(_TRAIN, wait=False)
+
+
 def mpi():
     attach(_estimator(distribution=_MPI)).fit(_TRAIN, wait=False)
 
@@ -235,6 +240,14 @@ def confirm():
     _confirm()
 
 
+def confirm_save():
+    _confirm("--then", "save", "--checkpoints", "s3://data/confirm")
+
+
+def confirm_resume():
+    _confirm("--then", "resume", "--checkpoints", "s3://data/confirm")
+
+
 def confirm_by_tuning():
     _confirm("--tune", "--then", "fail")
 
@@ -253,6 +266,7 @@ def refusals():
     closed = {"training_recipe": str(Path.home() / "recipe.yaml"), "image_uri": _IMAGE}
     xgboost = image_uris.retrieve("xgboost", "us-east-1", "1.7-1")
     found = {
+        "autosave": refusal(_estimator(), autosave=True),
         "setting": refusal(_estimator(), hang_timeout="soon"),
         "built-in": refusal(KMeans(**_ACCOUNT, **_HOSTS, k=2)),
         "xgboost": refusal(Estimator(xgboost, **_ACCOUNT, **_HOSTS)),

@@ -58,6 +58,11 @@ def plain():
     attach(_trainer(), hang_timeout=1800).train(_TRAIN, wait=False, logs=False)
 
 
+def spot():
+    compute = Compute(instance_type="ml.m5.large", enable_managed_spot_training=True)
+    attach(_trainer(compute=compute)).train(_TRAIN, wait=False, logs=False)
+
+
 def mpi():
     attach(_trainer(distributed=MPI(process_count_per_node=2))).train(
         _TRAIN, wait=False, logs=False
@@ -181,6 +186,14 @@ def confirm():
     _confirm()
 
 
+def confirm_save():
+    _confirm("--then", "save", "--checkpoints", "s3://data/confirm")
+
+
+def confirm_resume():
+    _confirm("--then", "resume", "--checkpoints", "s3://data/confirm")
+
+
 def confirm_by_tuning():
     _confirm("--tune", "--then", "fail")
 
@@ -208,6 +221,7 @@ def refusals():
         sagemaker_session=_SESSION,
     )
     found = {
+        "autosave": refusal(_trainer(), autosave=True),
         "setting": refusal(_trainer(), hang_timeout="soon"),
         "built-in": refusal(_trainer(training_image=f"{_REGISTRY}/kmeans:1", source_code=None)),
         "xgboost": refusal(
