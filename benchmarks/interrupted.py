@@ -14,7 +14,7 @@ from pathlib import Path
 
 from timing import LEADER, gated, original_train
 from harness import TRAIN, ClusterJob, settings
-from interruptions import OFFLINE, Bucket, files_of
+from interruptions import OFFLINE, Bucket, files_of, weights_of
 
 STEPS = 120
 FAULTS = [("stop", 17), ("crash", 33), ("stop", 54), ("lost host", 71), ("stop", 109)]
@@ -53,8 +53,7 @@ def measure(is_ours, faults):
             bucket.upload(job)
             job = None
         done = sum(len(re.findall(r"did step \d+", job.outputs[LEADER].text)) for job in jobs)
-        (last,) = (p for h in jobs[-1].names for p in jobs[-1].path(h).glob("model/weights.json"))
-        return done, seconds, last.read_text()
+        return done, seconds, weights_of(jobs[-1])
 
 
 if __name__ == "__main__":

@@ -35,12 +35,13 @@ def files_of(framework):
 
 
 def steps_of(job):
-    """The steps that the leader's rank has done."""
+    """The steps that one host's ranks have done."""
     return list(map(int, re.findall(r"did step (\d+)\.", job.outputs[job.order[0]].text)))
 
 
 def weights_of(job):
-    return json.loads(job.path(job.order[0], "model/weights.json").read_text())
+    (path,) = (path for host in job.names for path in job.path(host).glob("model/weights.json"))
+    return json.loads(path.read_text())
 
 
 def files_in(folder):
@@ -142,7 +143,9 @@ def survive(make_job, directory, faults, dice):
             job.stop(host)
             _end_if_it_stays(job)
             stopped_at, recent = steps_of(job)[-1], ()
-            assert not list(job.path(job.order[0], "model").iterdir()), "it has written a model"
+            assert not any(files_in(job.path(h, "model")) for h in job.names), (
+                "it has written a model"
+            )
         else:
             job.kill(host)
             job.wait()

@@ -31,6 +31,10 @@ class Agreement:
         #: The groups that wait for the coordinator.
         self._open: list[Calls] = []
 
+    @property
+    def callers(self) -> frozenset[int]:
+        return frozenset(caller.pid for caller in self._callers.values() if self.may_save)
+
     def join(self, connection: int, caller: CounterShared) -> None:
         self._callers[connection] = caller
         if self._is_holding:

@@ -204,7 +204,7 @@ def _saves(
         return not (below or ranks_elsewhere) and _trap_runs_at_once(table, process)
     if role is not Role.RANK and table.starts_ranks(process):
         return False
-    if ranks_elsewhere and (table.rank_of(process) is None or process.name in DAEMONS):
+    if process.name in DAEMONS or (ranks_elsewhere and table.rank_of(process) is None):
         return False
     # uv, timeout and conda handle the signal only to pass it on, or to kill.
     return not (role is Role.WRAPPER and any(saver.is_python for saver in below))
@@ -259,7 +259,8 @@ class _ChildStop:
     is_lingering: bool = False
     suspended: frozenset[int] = _NONE
     statuses: dict[int, int] = field(default_factory=dict)
-    #: Its savers that autosave has finished with.
+    #: Its savers that count their calls, and those of them that autosave has finished with.
+    callers: frozenset[int] = _NONE
     autosaved: set[int] = field(default_factory=set)
     #: It was spared at first, and has now had the signal.
     is_wound_down: bool = False
@@ -346,12 +347,16 @@ class Stopping:
         """Keeps whatever has started that saver from going on as if the training had finished."""
         self._has_autosaved = True
         for child, progress in self._progress.items():
-            if message.pid in progress.choice.awaited:
-                if not progress.autosaved:
-                    self._send(progress.choice.plain_wrappers, SIGSTOP)
-                progress.autosaved.add(message.pid)
-                if not message.can_exit and progress.autosaved >= progress.choice.awaited:
-                    self.release(child)
+            if message.pid not in progress.callers:
+                continue
+            if not progress.autosaved:
+                wrappers = progress.choice.plain_wrappers
+                self._send(wrappers, SIGSTOP)
+                self._await_exit(progress.callers, partial(self._end_wrappers, wrappers))
+            progress.autosaved.add(message.pid)
+            if not message.can_exit and progress.autosaved == progress.callers:
+                self._end_wrappers(progress.choice.plain_wrappers, {})
+                self.release(child)
 
     def all_saved(self, saved: AllSaved) -> None:
         self._has_autosaved |= saved.has_autosaved
@@ -367,7 +372,7 @@ class Stopping:
         if child.pid in progress.autosaved:
             return False
         if progress.autosaved:
-            return progress.autosaved >= progress.choice.awaited or progress.is_wound_down
+            return progress.autosaved >= progress.callers
         return self._has_autosaved and progress.is_wound_down and bool(self._attempt.rank_hosts())
 
     def _status(self, child: Child, pid: int) -> int | None:
@@ -413,6 +418,7 @@ class Stopping:
             if not is_first:
                 choice = choice.replace(decisive=_NONE)
             progress.choice, progress.suspended = choice, choice.suspended
+            progress.callers = choice.awaited & self._agreement.callers
             progress.is_surveyed, progress.is_wound_down = True, not is_first
             self._savers += len(choice.awaited) if choice.has_savers else 0
             self._send(choice.suspended, SIGSTOP)
@@ -455,13 +461,14 @@ class Stopping:
         def filters_ended(_: Mapping[int, int]) -> None:
             progress.is_lingering = False
 
-        if progress.autosaved:
-            self._send(choice.plain_wrappers, self._signal, SIGCONT)
         if choice.has_savers:
             self._await_exit(choice.wrappers, wrappers_ended)
         if not is_first:
             self.all_saved(AllSaved(1))
         self._report_saved()
+
+    def _end_wrappers(self, wrappers: frozenset[int], _: Mapping[int, int]) -> None:
+        self._send(wrappers, self._signal, SIGCONT)
 
     def _resume_shells(self, progress: _ChildStop) -> None:
         self._send(progress.suspended, self._signal, SIGCONT)

@@ -1,6 +1,5 @@
 """The setting autosave, under other launchers, and beside what a script does by itself."""
 
-import json
 import shutil
 
 import pytest
@@ -59,8 +58,7 @@ def test_a_trainer_that_never_saves_under_another_launcher(cluster, tmp_path, en
     )
     variables = {**NEVER_SAVES, "STEP_SECONDS": "0.3"}
     job = resumed(lambda: cluster(files, given, variables), tmp_path)
-    (weights,) = (p for host in job.names for p in job.path(host).glob("model/weights.json"))
-    assert json.loads(weights.read_text()) == reference("trainer")
+    assert weights_of(job) == reference("trainer")
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])

@@ -80,18 +80,21 @@ class Training(abc.ABC):
         scripts = [path for path in scripts if path not in record.foreign]
         is_shared = is_kept or is_inside(self.output, _PLACES.model_dir)
         ours = self._newest([*self.checkpoints_in(self.folder), *(scripts if is_shared else ())])
-        if own_resume:
-            own = self.step_of(own_resume) if os.path.exists(own_resume) else None
-            if not self.rank and own is not None and own < ours[0]:
-                say(f"The script resumes from {own_resume} by itself, though {ours[1]} is later")
-            return own_resume
-        self.agree_on(ours[0], ours[1])
         # Elsewhere, only some hosts may have them, and then they do not count.
         unshared = self._newest(() if is_shared else scripts)
         is_everywhere = len(set(self.gather(unshared[0]))) == 1
         step, path = unshared if is_everywhere and unshared[0] > ours[0] else ours
-        if path and not self.rank:
-            say(f"autosave resumes at step {step}, from {path}")
+        news = f"autosave resumes at step {step}, from {path}" if path else ""
+        if own_resume:
+            # It may be anywhere, even in S3. Then the ranks compare their steps after the load.
+            own_step = self.step_of(own_resume) or 0
+            is_behind = 0 < own_step < step
+            news = f"The script resumes by itself, though {path} is later" if is_behind else ""
+            step, path = own_step, own_resume
+        # Now, because the load may itself need all ranks.
+        self.agree_on(step, path)
+        if news and not self.rank:
+            say(news)
         return path or None
 
     def agree_on(self, step: int, source: str | None) -> None:
