@@ -4,6 +4,7 @@ import concurrent.futures
 import os
 import shutil
 import tempfile
+import threading
 from pathlib import Path
 
 import pytest
@@ -212,3 +213,16 @@ def test_only_the_token_fetches_and_only_listed_files(tmp_path):
                 fetch(token, name)
     finally:
         server.close()
+
+
+def test_a_slow_listing_holds_no_script_up_and_misses_no_change(tmp_path, monkeypatch):
+    hosts, walk, goes_on = Hosts(tmp_path, {"x": b"0"}, "ab"), SharedFolder._walk, threading.Event()
+    monkeypatch.setattr("trainlaunch.checkpoints.folder._LISTING_SECONDS", 0)
+    monkeypatch.setattr(SharedFolder, "_walk", lambda self: goes_on.wait() and walk(self))
+    hosts.begin()
+    # Twice, because the file system's clock lags behind the system's.
+    for _ in range(2):
+        hosts.put(1, {"x": b"1"})
+    os.utime(tmp_path / "b/x", (0, 0))
+    goes_on.set()
+    assert hosts.share() == [{"x": b"1"}] * 2

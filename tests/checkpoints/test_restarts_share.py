@@ -32,6 +32,8 @@ def script(first, then=""):
                     raise SystemExit
                 while HOST == "algo-1" and socket.socket().connect_ex(("algo-2", 9000)):
                     time.sleep(0.05)
+                # More than the doubt in the measure of the clocks.
+                time.sleep(0.2)
                 """,
                 first,
                 """

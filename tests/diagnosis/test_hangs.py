@@ -66,7 +66,7 @@ def test_a_hung_job_gets_its_stop_and_fails_even_if_it_then_exits_0(cluster):
         {"t.py": script}, {**DIRECT, HANG: 3, "sagemaker_launcher_max_restarts": 3}
     ).start()
     assert "2 ranks in " in job.fails()
-    assert (job.logs.count("saved\n"), job.logs.count("Restart")) == (2, 0)
+    assert (job.logs.count("saved"), job.logs.count("Restart")) == (2, 0)
 
 
 @pytest.mark.parametrize("given", [DIRECT, {}], ids=["tied", "plain"])

@@ -109,7 +109,7 @@ def test_logs_metrics_and_output_data(tmp_path):
             print("to stderr", file=sys.stderr)
             print("0.25\\n10%\\r20%", end="")
         for name in (HOST, "same"):
-            pathlib.Path(E["SM_OUTPUT_DATA_DIR"], name).touch()
+            pathlib.Path(E["SM_OUTPUT_DATA_DIR"], name).write_text(HOST)
     """
     defined = "--metric", r"loss=^loss=(\S+)$", "--metric", r"prefix=algo-(\d) \|"
     run = run_script(
@@ -167,7 +167,7 @@ def test_by_default_a_host_sees_anothers_checkpoint_only_after_a_restart(tmp_pat
     """
     options = "--hosts", 2, "--distribution", "mpi", "--set", "max_restarts=1"
     run = run_script(tmp_path, script, *options, *chosen)
-    assert [record[1:] for record in run.records] == [[False, sees], [True, True]]
+    assert {tuple(record[1:]) for record in run.records} == {(False, sees), (True, True)}
     assert (run.output / "checkpoints/state").read_text() == "1"
     assert "Warning" not in run.text
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import math
 import os
 import shutil
 import stat
@@ -14,12 +15,15 @@ from typing import BinaryIO, Iterable, Iterator, Mapping, Sequence
 from trainlaunch.checkpoints.merge import END_BYTES, FILE, FOLDER, LINK, Listing, Orders, Version
 from trainlaunch.inject import layouts
 from trainlaunch.model.errors import LaunchError, size_in_words
+from trainlaunch.system.spawning import run_beside
 
 # Begins the names of our probes, and of files that are still arriving.
 _OURS = ".trainlaunch-sharing-"
 _KINDS = {stat.S_IFREG: FILE, stat.S_IFDIR: FOLDER, stat.S_IFLNK: LINK}
 # A file server's clock differs from ours if a new file's time is off by more than this.
-_SKEW_NANOSECONDS = 200_000_000
+_SKEW_NANOSECONDS, _SKEW_SAMPLES = 200_000_000, 5
+# The script waits no longer for the listing of a huge or slow folder.
+_LISTING_SECONDS = 1
 
 
 class SharedFolder:
@@ -30,6 +34,9 @@ class SharedFolder:
         self.path = os.path.realpath(path)
         self._markers = tuple(markers)
         self._before: dict[str, int] = {}
+        self._is_noted = threading.Event()
+        self._is_noted.set()
+        self._started_at = math.inf
         self._copies: dict[str, int] = {}
         self._listed: Listing = {}
         #: Added to one of this folder's times, it gives the leader's.
@@ -44,15 +51,18 @@ class SharedFolder:
             old, new = (os.path.relpath(path, self.path) for path in (old, new))
             moved = [name for name in self._copies if f"{name}/".startswith(f"{old}/")]
             self._copies.update({new + name[len(old) :]: self._copies[name] for name in moved})
-        self._before = {name: _stamp(status) for name, status in self._walk()}
-        self._listed = {}
+        self._before, self._listed, self._started_at = {}, {}, math.inf
+        self._is_noted.clear()
+        run_beside("listing", self._note_files)
+        self._is_noted.wait(_LISTING_SECONDS)
+        self._started_at = time.time_ns()
 
     def leave_probe(self, clock_offset: int) -> str:
         """Makes a file by which hosts see that they have one file system. Gives its name."""
         self._offset = clock_offset
         try:
             with self._new_file(self.path) as probe:
-                skew = time.time_ns() - os.fstat(probe.fileno()).st_ctime_ns
+                skew = min(_lag_of(probe.fileno()) for _ in range(_SKEW_SAMPLES))
         except OSError:
             # Then it is taken for this host's own, and may well need no change.
             return ""
@@ -63,6 +73,7 @@ class SharedFolder:
         return bool(probe) and os.path.lexists(os.path.join(self.path, probe))
 
     def listing(self) -> Listing:
+        self._is_noted.wait()
         self._listed = dict.fromkeys(self._before)
         for name, status in self._walk():
             kind, stamp = _KINDS[stat.S_IFMT(status.st_mode)], _stamp(status)
@@ -161,17 +172,26 @@ class SharedFolder:
                 if _stamp(status) == self._copies[name] and not is_spared:
                     (os.rmdir if stat.S_ISDIR(status.st_mode) else os.unlink)(path)
 
+    def _note_files(self) -> None:
+        """What it misses, or finds changed since the script's start, will count as new."""
+        with contextlib.suppress(OSError):
+            for name, status in self._walk():
+                if status.st_ctime_ns < self._started_at:
+                    self._before[name] = _stamp(status)
+        self._is_noted.set()
+
     def _walk(self) -> Iterator[tuple[str, os.stat_result]]:
         """Every file, folder and link. It follows no link."""
         pending = [""]
         while pending:
             folder = pending.pop()
-            # ext4 keeps its lost+found from other users.
-            with contextlib.suppress(FileNotFoundError, PermissionError), os.scandir(
+            with contextlib.suppress(FileNotFoundError), os.scandir(
                 self._path_of(folder)
             ) as entries:
                 for entry in entries:
-                    if entry.name.startswith(_OURS) or entry.name.endswith(self._markers):
+                    if entry.name.startswith((_OURS, "lost+found")) or entry.name.endswith(
+                        self._markers
+                    ):
                         continue
                     with contextlib.suppress(FileNotFoundError):
                         status = entry.stat(follow_symlinks=False)
@@ -237,6 +257,13 @@ class SharedFolder:
         # It may be another user's.
         with contextlib.suppress(PermissionError):
             os.utime(path, ns=(modified, modified), follow_symlinks=False)
+
+
+def _lag_of(descriptor: int) -> int:
+    """At most how far the clock of a file's system is behind ours."""
+    os.utime(descriptor)
+    changed = os.fstat(descriptor).st_ctime_ns
+    return time.time_ns() - changed
 
 
 def _stamp(status: os.stat_result) -> int:

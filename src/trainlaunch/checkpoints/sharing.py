@@ -10,8 +10,7 @@ from __future__ import annotations
 import itertools
 import logging
 import time
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any, Mapping, Sequence
 
 from trainlaunch.checkpoints.folder import SharedFolder
@@ -69,8 +68,12 @@ class Sharing:
         folder.make_ready(orders)
         # Each host begins with another source, so that none has to serve all at once.
         sources = sorted(orders.fetch, key=lambda host: (host < self._host, host))
-        with ThreadPoolExecutor(_MOST_SOURCES_AT_ONCE, "sharing") as pool:
-            list(pool.map(partial(self._fetch, label, folder, orders), sources))
+        pool = ThreadPoolExecutor(_MOST_SOURCES_AT_ONCE, "sharing")
+        fetches = [pool.submit(self._fetch, label, folder, orders, source) for source in sources]
+        # The first error ends the job, and with that the other fetches.
+        pool.shutdown(wait=False)
+        for fetch in as_completed(fetches):
+            fetch.result()
         folder.finish(orders)
         _log_changes(folder.path, orders, time.monotonic() - began)
 

@@ -420,14 +420,13 @@ class Stopping:
             progress.choice, progress.suspended = choice, choice.suspended
             progress.callers = choice.awaited & self._agreement.callers
             progress.is_surveyed, progress.is_wound_down = True, not is_first
+            if choice.has_savers and not (self._savers or self._waiting):
+                grace = self._attempt.host.grace
+                self._machine.log(logging.INFO, f"The script has {grace:g} s to save")
             self._savers += len(choice.awaited) if choice.has_savers else 0
             self._send(choice.suspended, SIGSTOP)
             self._send_once(choice.signalled - earlier.signalled - spared, choice.forwarded)
             self._await_exit(choice.awaited, partial(self._saved, child, choice, is_first))
-        if is_first and self._savers and not self._waiting:
-            self._machine.log(
-                logging.INFO, f"The script has {self._attempt.host.grace:g} s to save"
-            )
         self._report_saved()
 
     def _await_exit(self, pids: frozenset[int], then: Callable[[Mapping[int, int]], None]) -> None:

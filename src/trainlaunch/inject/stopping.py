@@ -29,14 +29,15 @@ _SIZE_VARIABLES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "HOROVOD_SI
 
 
 class CallCounter:
-    """One process's calls. Making it raises OSError if no launcher answers."""
+    """One process's calls. Making it raises ConnectionError if no launcher listens."""
 
     def __init__(self, purpose: str, size: int) -> None:
         """``size`` is the number of ranks that make these calls together, or 0 if it is unknown."""
         self.pid = os.getpid()
-        self._socket = socket.socket(
-            fileno=control.connect(os.environ.get(JOB_VARIABLE, "none"), _ANSWER_SECONDS).detach()
-        )
+        if JOB_VARIABLE not in os.environ:
+            raise ConnectionRefusedError
+        connection = control.connect(os.environ[JOB_VARIABLE], _ANSWER_SECONDS)
+        self._socket = socket.socket(fileno=connection.detach())
         self._socket.settimeout(_ANSWER_SECONDS)
         # Hosts may spell the leader's address differently, but not its port.
         group = f"{purpose} {size} {os.environ.get('MASTER_PORT', '')}"
@@ -54,7 +55,10 @@ class CallCounter:
             )
             rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [file.fileno()])
             self._socket.sendmsg([message.encode()], [rights], control.NO_SIGNAL)
-            self._socket.recv(1)
+        # A launcher that is only slow will get to it. One of another user's hangs up.
+        with contextlib.suppress(socket.timeout):
+            if not self._socket.recv(1):
+                raise ConnectionRefusedError
         os.register_at_fork(after_in_child=self._socket.close)
 
     def is_last_call(self) -> bool:
@@ -100,15 +104,15 @@ class CallCounter:
 class _SignalFlag:
     """Stands in outside a job, where SIGTERM is the stop, and PyTorch's ranks vote on it."""
 
-    def __init__(self) -> None:
-        self.pid, self._is_set = os.getpid(), False
+    def __init__(self, *, votes: bool) -> None:
+        self.pid, self._is_set, self._votes = os.getpid(), False, votes
         self._before = signal.getsignal(signal.SIGTERM)
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, self._on_signal)
 
     def is_last_call(self) -> bool:
         torch = sys.modules.get("torch")
-        if not (torch and describe.membership().get("collective") == "torch"):
+        if not (self._votes and torch and describe.membership().get("collective") == "torch"):
             return self._is_set
         device = "cuda" if torch.distributed.get_backend() == "nccl" else "cpu"
         torch.distributed.all_reduce(votes := torch.tensor(int(self._is_set), device=device))
@@ -132,8 +136,9 @@ def should_stop() -> bool:
     if not _counter or _counter.pid != os.getpid():
         try:
             _counter = CallCounter("should_stop", _world_size())
-        except OSError:
-            _counter = _SignalFlag()
+        except OSError as error:
+            # After any other error this rank may be the only one here, and its vote would hang.
+            _counter = _SignalFlag(votes=isinstance(error, ConnectionError))
     return _counter.is_last_call()
 
 

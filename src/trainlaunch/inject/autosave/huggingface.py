@@ -45,6 +45,8 @@ class _HuggingFaceTraining(Training):
             trainer.args.process_index, trainer.args.world_size, trainer.args.output_dir
         )
         self._trainer = trainer
+        self._checkpoint: str | None = None
+        self._is_our_resume = False
         #: The step at which it has begun, the last to have ended, and the last that it has saved.
         self._first_step = self._ended_step = self._saved_step = 0
 
@@ -67,6 +69,7 @@ class _HuggingFaceTraining(Training):
         chosen = self.begin(self._trainer.model, os.fspath(own) if own else None, saves=saves)
         if args.save_strategy != "no":
             self.advise_if_unkept()
+        self._checkpoint, self._is_our_resume = chosen, bool(chosen and not own)
         # Where there is none, a script that insists gets Trainer's own error.
         return chosen or given
 
@@ -77,7 +80,9 @@ class _HuggingFaceTraining(Training):
 
         def training_began() -> None:
             self._first_step = trainer.state.global_step
-            self.agree_on(self._first_step, "the script's choice")
+            self.agree_on(self._first_step, self._checkpoint)
+            if self._is_our_resume:
+                self._restore_callbacks()
 
         def step_ended() -> None:
             # After an epoch's last step it is called again, once that has been evaluated and saved.
@@ -95,6 +100,13 @@ class _HuggingFaceTraining(Training):
             stack.enter_context(_followed(trainer, "_maybe_log_save_evaluate", step_ended))
             yield
 
+    def _restore_callbacks(self) -> None:
+        """Trainer saves a state such as early stopping's patience, but by default ignores it."""
+        for callback in self._trainer.callback_handler.callbacks:
+            saved = self._trainer.state.stateful_callbacks.get(type(callback).__name__)
+            if isinstance(saved, dict):
+                vars(callback).update(saved.get("attributes", {}))
+
     def _stop_if_asked(self) -> None:
         trainer = self._trainer
         step = trainer.state.global_step
@@ -110,7 +122,7 @@ class _HuggingFaceTraining(Training):
                 trainer.args.save_total_limit = _MOST_KEPT
                 trainer._get_output_dir = lambda trial: folder
             trainer._save_checkpoint(trainer.model_wrapped, None)
-        self.exit_saved(step, path)
+        self.exit_saved(step, path if step > self._first_step else "")
 
 
 @contextlib.contextmanager

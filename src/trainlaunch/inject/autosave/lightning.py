@@ -35,6 +35,7 @@ def patch(trainer_class: Any, package: str) -> None:
     _wrap(connector, "_restore_modules_and_callbacks", _restore)
     _wrap(connector, "dump_checkpoint", _dump)
     _wrap(trainer_class, "_run_stage", _run)
+    _wrap(trainer_class, "save_checkpoint", _save)
     _wrap(class_in("loops.fetchers", "_PrefetchDataFetcher"), "__iter__", _begin_epoch)
     _wrap(class_in("loops.training_epoch_loop", "_TrainingEpochLoop"), "advance", _advance)
     _wrap(class_in("loops.training_epoch_loop", "_TrainingEpochLoop"), "on_run_start", _run_epoch)
@@ -54,6 +55,8 @@ def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
 #: The fit that has chosen its checkpoint, and the one whose loop is running.
 _prepared: _LightningTraining | None = None
 _running: _LightningTraining | None = None
+#: For the checkpoint that is being saved.
+_positions = ""
 
 
 def _restore(original: Any, connector: Any, path: Any = None, *more: Any, **named: Any) -> None:
@@ -95,10 +98,21 @@ def _run(original: Any, trainer: Any) -> Any:
     return result
 
 
+def _save(original: Any, trainer: Any, *arguments: Any, **named: Any) -> None:
+    """Every rank calls this. Some scripts call ``dump_checkpoint`` on one alone."""
+    global _positions
+    _positions = _running.position() if _running and _running.trainer is trainer else ""
+    try:
+        original(trainer, *arguments, **named)
+    finally:
+        _positions = ""
+
+
 def _dump(original: Any, connector: Any, *arguments: Any, **named: Any) -> Any:
     checkpoint = original(connector, *arguments, **named)
-    if _running and _running.trainer is connector.trainer and "lr_schedulers" in checkpoint:
-        checkpoint[_KEY] = _running.position()
+    # One that holds only the weights has no schedulers.
+    if _positions and "lr_schedulers" in checkpoint:
+        checkpoint[_KEY] = _positions
     return checkpoint
 
 

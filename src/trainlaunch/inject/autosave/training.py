@@ -132,7 +132,8 @@ class Training(abc.ABC):
         self.end(is_finished=False)
         self.gather(None)
         if not self.rank:
-            say(f"autosave has saved step {step} in {path}, and ends the script")
+            done = f"has saved step {step} in {path}" if path else "has no new step to save"
+            say(f"autosave {done}, and ends the script")
         can_exit = threading.current_thread() is threading.main_thread()
         self.counter.tell(control.Autosaved(os.getpid(), can_exit))
         if not can_exit:

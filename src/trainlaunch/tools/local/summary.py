@@ -82,18 +82,16 @@ class Summary:
     def restarted_at(self) -> float:
         """When the last restart began, or 0. The hosts had then been given each other's files."""
         times = [0.0]
-        for path in self._reports():
+        for path in self._reports("algo-*"):
             with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
                 restarts = json.loads(Path(path).read_bytes())["attempts"][1:]
                 times += [attempt["timeline"][0]["start"] for attempt in restarts]
         return max(times)
 
-    def _reports(self) -> list[str]:
-        return sorted(
-            glob.glob(
-                os.path.join(glob.escape(self._output), workspace.DATA, REPORT_FOLDER, "*.json")
-            )
-        )
+    def _reports(self, hosts: str = "") -> list[str]:
+        """The merged ones, or else those in the folders of the hosts that match."""
+        folder = os.path.join(glob.escape(self._output), hosts, workspace.DATA, REPORT_FOLDER)
+        return sorted(glob.glob(os.path.join(folder, "*.json")))
 
     def _tolerated_crashes(self) -> list[str]:
         lines = []
