@@ -88,6 +88,8 @@ MARKED = {**trainer(), "optimizer.pt.sagemaker-uploading": b"", "x.pt.sagemaker-
         {"step_9": {"state.npz": b"PK whole"}, "step_10": {"state.npz": b"PK"}},
         {"ckpt-9.pt": TORCH, "ckpt-10.pt": b"\x80\x02 the format before zip"},
         {"ckpt-9.pt": TORCH, "ckpt-10.pt": TORCH[:9], "ckpt-10.json": b"may belong to it"},
+        {"step_1": {"m.pt": TORCH}, "step_2": {"m.pt": TORCH, "done.pt": b""}},
+        {"ckpt_1228_9.pt": TORCH, "ckpt_1229_12.pt": TORCH, "ckpt_1229_13.pt": TORCH[:9]},
         {"shard_1.pt": TORCH, "shard_2.pt": TORCH[:9]},
         {"ckpt_0.pt": TORCH, "ckpt_1.pt": TORCH[:9]},
         {"model-00001-of-00002.safetensors": TENSORS, "model-00002-of-00002.safetensors": b""},

@@ -1,5 +1,6 @@
 """What real hosts find in their folders after a restart, and when there is none."""
 
+import contextlib
 import signal
 import textwrap
 
@@ -128,8 +129,11 @@ def test_without_room_there_is_no_restart(cluster):
 
 
 def await_receiving(job, host):
-    while not any(p.stat().st_size for p in job.path(host, "model").glob(".trainlaunch-*")):
-        assert job.hosts[host].process.poll() is None, job.logs
+    while job.hosts[host].process.poll() is None:
+        with contextlib.suppress(FileNotFoundError):
+            if any(p.stat().st_size for p in job.path(host, "model").glob(".trainlaunch-*")):
+                return
+    raise AssertionError(job.logs)
 
 
 def slowed(job):

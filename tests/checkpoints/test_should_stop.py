@@ -31,6 +31,18 @@ LOOP = """
 """
 
 
+# As `accelerate launch` is with one process.
+KILLER = {
+    "site-packages/kills.py": """
+        import signal, subprocess
+        child = subprocess.Popen(["python", "t.py"], stderr=subprocess.PIPE)
+        signal.signal(signal.SIGTERM, lambda *_: child.kill())
+        child.stderr.read()
+        exit(child.wait())
+    """
+}
+
+
 def assert_agreed(job, ranks):
     job.start().wait_for("underway", ranks // 2)
     job.stop("algo-1")
@@ -58,12 +70,17 @@ def test_so_do_ranks_with_no_collective_in_any_thread_and_beside_a_handler(clust
     [
         "python t.py; echo went on",
         "trap 'kill $job' TERM; python t.py & job=$!; wait $job; wait $job",
+        "python -m kills",
         "WORLD_SIZE=2 exec python t.py",
     ],
 )
 def test_behind_a_wrapper_and_with_no_distribution(cluster, wrapper):
     given = {} if "WORLD_SIZE" in wrapper else settings(distribution="direct")
-    job = cluster({"run.sh": f"#!/bin/bash\n{wrapper}", "t.py": LOOP}, given)
+    job = cluster(
+        {"run.sh": f"#!/bin/bash\n{wrapper}", "t.py": LOOP, **KILLER},
+        given,
+        {"PYTHONPATH": "/opt/ml/code/site-packages"},
+    )
     assert_agreed(job, 2)
     assert not job.count("went on")
 

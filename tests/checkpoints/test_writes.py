@@ -15,7 +15,7 @@ SCRIPT = """
     import os, pathlib, socket, time
     folder = pathlib.Path(os.environ["SM_CHECKPOINT_DIR"])
     def write(name, pieces, mode="wb"):
-        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         with open(folder / name, mode, 0) as file:
             for _ in range(pieces):
                 file.write(b"x")
@@ -48,6 +48,12 @@ def test_every_file_of_the_save_is_finished(cluster, distribution):
     assert "The save of /opt/ml/checkpoints/step-1/model.pt may finish first, for 60 s" in job.logs
 
 
+def test_so_is_a_save_of_small_files_that_are_hardly_ever_open(cluster):
+    work = "for n in range(20): write(f'step-1/model/{n}.pt', 0); time.sleep(0.1)"
+    job = cluster({"t.py": SCRIPT.format(work)}, DIRECT).start()
+    assert "the fault" in job.fails() and len(sizes(job)) == 20
+
+
 def test_also_when_the_leader_is_lost(cluster):
     job = cluster({"t.py": SCRIPT.format(SAVE)}, DIRECT, {"WAITS": "1"}).start()
     job.wait_for("failing", hosts=["algo-2"])
@@ -70,6 +76,9 @@ def test_the_wait_has_a_limit(cluster):
         ("for n in range(10**6): write(f'step-{n}/model.pt', 20); time.sleep(0.1)", True),
         ("while True: write('last.pt', 20); time.sleep(0.1)", True),
         ("write('train.log', 10**6)", False),
+        ("write('train.log.rank0', 10**6)", False),
+        ("write('mlflow.db', 10**6)", False),
+        ("for n in range(10**6): write(f'epoch_1/{n}.png', 2)", False),
         ("write('events.out.tfevents.1', 10**6)", False),
         ("write('metrics', 10**6, 'ab')", False),
         ("write('../output/data/images.bin', 10**6)", False),

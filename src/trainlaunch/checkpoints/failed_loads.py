@@ -41,7 +41,9 @@ def hint_for_load(
     else:
         return ""
     whole = next(filter(None, (_last_whole(series, tried) for series in found[::-1])), "")
-    last = f"The last whole checkpoint is {whole}" if whole else "No earlier checkpoint is whole"
+    last = (
+        f"The last whole checkpoint is {whole}" if whole else "No earlier one is known to be whole"
+    )
     return f"{problem}. {last}."
 
 

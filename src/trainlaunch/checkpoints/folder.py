@@ -121,7 +121,7 @@ class SharedFolder:
         for name in sorted(orders.adjust):
             if orders.adjust[name].kind == FOLDER:
                 with contextlib.suppress(FileExistsError):
-                    os.mkdir(self._checked_path(name))
+                    os.mkdir(self._checked_path(name), orders.adjust[name].mode & 0o777 | 0o700)
 
     def write(self, name: str, version: Version, pieces: Iterable[memoryview]) -> None:
         """Puts another host's file in place, whole or not at all."""

@@ -27,6 +27,7 @@ ASIDE = ".trainlaunch-incomplete"
 # The script must not wait for a search through a folder that holds much else.
 _MOST_FOLDERS, _MOST_NAMES, _DEEPEST = 200, 20_000, 5
 _QUIET_SECONDS = 2
+_OF_A_RANK = r"(?i)(rank|shard|part|host|node|algo)[-_]?[0-9]|-of-"
 _LIGHTNINGS_LAST = r"last(-v[0-9]+)?\.ckpt"
 
 
@@ -77,7 +78,8 @@ def set_aside_incomplete(
         if series.flawed and not series.whole:
             flaw = series.flawed[0][1]
             log.warning(
-                "The newest checkpoint is incomplete, and no earlier one is whole: %s", flaw
+                "The newest checkpoint is incomplete, and no earlier one is known to be whole: %s",
+                flaw,
             )
         elif series.flawed and may_be_written and _is_changing(series):
             continue
@@ -110,8 +112,14 @@ def _by_kind(entries: Sequence[os.DirEntry[str]]) -> Iterator[list[list[str]]]:
         kinds.setdefault((named[0], shape), {}).setdefault(step, []).append(entry.path)
     for (unit, _), checkpoints in sorted(kinds.items()):
         may_be_ranks = not unit and max(checkpoints)[0] == len(checkpoints) - 1
-        if not may_be_ranks:
+        if not (may_be_ranks or any(map(_are_ambiguous, checkpoints.values()))):
             yield [sorted(checkpoints[step]) for step in sorted(checkpoints, reverse=True)]
+
+
+def _are_ambiguous(paths: Sequence[str]) -> bool:
+    """Whether names with one step differ only in another number: a rank's, or a time of day."""
+    names = [name for name in map(os.path.basename, paths) if not re.search(_OF_A_RANK, name)]
+    return len({re.sub("[0-9]+", "", name) for name in names}) < len(names)
 
 
 def _examined(

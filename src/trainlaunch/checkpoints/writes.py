@@ -22,7 +22,11 @@ STALL_SECONDS = 3
 #: A save is over when no file of it has been open for this long.
 PAUSE_SECONDS = 0.5
 _POLL_SECONDS = 0.01
-_LOG = r"tfevents|\.(csv|err|jsonl|lock|log|out|tsv|txt|wandb)$|(^|/)(log|stdout|stderr)[^/]*$"
+# Logs, metrics and samples.
+_LOG = (
+    r"(?i)tfevents|(^|[/._-])(logs?|stdout|stderr)([._-][^/]*)?$|\.(db|sqlite3?)(-\w+)?$"
+    r"|\.(csv|err|gif|html|jpe?g|jsonl?|lock|mp[34]|out|png|svg|tsv|txt|wandb|wav)$"
+)
 _MOST_ENTRIES = 1000
 
 
@@ -73,7 +77,7 @@ class SaveWatch:
         unnumbered = [path for path in found if not step_in_name(os.path.basename(path))]
         found += [inner for path in unnumbered[:10] for inner in _folders_in(path)]
         numbered = (path for path in found if step_in_name(os.path.basename(path)))
-        return next((path for path in numbered if 0 <= _age(path) < PAUSE_SECONDS), "")
+        return next(filter(_is_growing, numbered), "")
 
     def _steps_of(self, path: str) -> list[tuple[str, int]]:
         """The step in the outermost part of a path that has one, which tells saves apart."""
@@ -85,6 +89,17 @@ def _folders_in(folder: str) -> list[str]:
     with contextlib.suppress(OSError), os.scandir(folder) as entries:
         return [entry.path for entry in itertools.islice(entries, _MOST_ENTRIES) if entry.is_dir()]
     return []
+
+
+def _is_growing(checkpoint: str) -> bool:
+    """Whether it, or a folder in it, has just been made or has gained a file that is no log."""
+    for folder in (checkpoint, *_folders_in(checkpoint)):
+        if 0 <= _age(folder) < PAUSE_SECONDS:
+            with contextlib.suppress(OSError):
+                names = os.listdir(folder)
+                if not (names and all(re.search(_LOG, name) for name in names)):
+                    return True
+    return False
 
 
 def _age(path: str) -> float:

@@ -11,10 +11,7 @@ from typing import Iterable, Sequence
 from trainlaunch.cluster.messages import Calls, CallsCounted
 from trainlaunch.host.attempt import Attempt
 from trainlaunch.inject.control import CounterShared
-from trainlaunch.model.facts import UNSEEN, Process
-
-# In place of the file and line of a handler. It counts as the user's.
-_HANDLER = "should_stop"
+from trainlaunch.model.facts import COUNTING, UNSEEN, Process
 
 
 class Agreement:
@@ -57,7 +54,7 @@ class Agreement:
             and not (p.has_users_handler or caller.has_own_handler)
             and not (p.handler == UNSEEN and caller.has_handler)
         )
-        return [p.replace(handler=_HANDLER) if p.pid in callers else p for p in processes], spared
+        return [p.replace(handler=COUNTING) if p.pid in callers else p for p in processes], spared
 
     def hold(self) -> None:
         """Has every caller wait at its next call, until it is known which is the last."""

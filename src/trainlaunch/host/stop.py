@@ -21,7 +21,7 @@ from trainlaunch.host.pythons import Pythons
 from trainlaunch.host.table import DAEMONS, ProcessTable
 from trainlaunch.inject.control import Autosaved
 from trainlaunch.model.errors import setting_key
-from trainlaunch.model.facts import NATIVE, UNSEEN, ChildReport, Fault, Process, Role
+from trainlaunch.model.facts import COUNTING, NATIVE, UNSEEN, ChildReport, Fault, Process, Role
 from trainlaunch.model.outcome import exit_code
 from trainlaunch.model.plan import Command
 from trainlaunch.model.record import Record
@@ -197,6 +197,9 @@ def _saves(
     if process.has_users_handler:
         return True
     role = table.role(process)
+    # What has started such a saver has no training of its own, and its handler may kill.
+    if process.is_python and process.handler != UNSEEN and COUNTING in (s.handler for s in below):
+        return False
     # PyTorch gives a data loader's workers a handler of its own, in C.
     if not process.handler or (role is Role.WORKER and process.handler in (NATIVE, UNSEEN)):
         return False

@@ -27,7 +27,11 @@ if TYPE_CHECKING:
 # A stop must not wait long for a Python that is busy in C. /proc then tells enough.
 _STATE_SECONDS = 0.5
 _STACK_SECONDS, _URGENT_SECONDS = 2, 0.2
-_WAITING_FILES = ("/subprocess.py", "/multiprocessing/popen_fork.py")
+_WAITING_FILES = (
+    "/subprocess.py",
+    "/multiprocessing/popen_fork.py",
+    "/accelerate/commands/launch.py",
+)
 # The fields of a Process that /proc knows better than the watcher's first message.
 _CHANGING = ("parent", "name", "directory", "in_background", "waits_for_child")
 

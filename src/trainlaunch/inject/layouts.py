@@ -18,7 +18,8 @@ TENSOR_SUFFIXES = (*_TORCH_SUFFIXES, ".safetensors")
 _ZIP_START, _ZIP_END, _ZIP_END_SIZE = b"PK\x03\x04", b"PK\x05\x06", 22
 _LARGEST_HEADER = 100_000_000
 _DEEPEST = 3
-_TEMPORARY = r"(?i)(^|[-_.])(te?mp|part(ial)?)([-_.]|$)"
+# Files that say nothing by being cut short or empty.
+_SCRATCH = r"(?i)(^|[-_.])(te?mp|part(ial)?|done|complete|finished|ready|success|marker)([-_.]|$)"
 # All that Trainer writes before its trainer_state.json.
 _TRAINER_FILE = (
     r".*\.(safetensors|json|jinja|md|model|py|tiktoken|txt)|\.tmp\w+|latest|global_step\d+"
@@ -131,7 +132,7 @@ def _of_folder(folder: str, markers: Sequence[str], depth: int) -> Condition:
         path, inner = os.path.join(folder, name), _UNKNOWN
         if os.path.isdir(path):
             inner = _of_folder(path, markers, depth - 1) if depth else _UNKNOWN
-        elif not re.search(_TEMPORARY, name):
+        elif not re.search(_SCRATCH, name):
             inner = _of_file(path)
         if inner.flaw:
             return inner

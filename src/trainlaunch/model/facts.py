@@ -15,6 +15,8 @@ from trainlaunch.model.record import Record
 
 #: Values of ``Process.handler``, for one that is set in C, and for one of an unwatched Python.
 NATIVE, UNSEEN = "<native>", "<unseen>"
+#: Its value for a process that calls ``should_stop`` or autosaves. It counts as the user's.
+COUNTING = "should_stop"
 
 
 class Role(str, enum.Enum):
@@ -84,7 +86,9 @@ class Frame(Record):
 
 def is_users(path: str) -> bool:
     """Whether a file is the user's, and not a library's or Python's own."""
-    return not re.search(r"^<(?!string|stdin)|-packages/|/lib(64)?/python\d", path)
+    return not re.search(
+        r"^<(?!string|stdin)|-packages/|/lib(64)?/python\d|/trainlaunch/inject/", path
+    )
 
 
 def innermost_own(frames: Sequence[Frame]) -> Frame:

@@ -90,6 +90,23 @@ def test_ranks_that_would_resume_at_different_steps_fail(cluster, resumes_itself
     assert "did step" not in job.logs
 
 
+@pytest.mark.parametrize(
+    "framework, folder, step",
+    [("trainer", "results", 9), ("trainer", "/opt/ml/checkpoints", 1004), ("lightning", "", 9)],
+    ids=["on the host's own disk", "stopped in the best evaluation", "lightning's default folder"],
+)
+def test_the_best_weights_and_the_early_end_are_kept(cluster, tmp_path, framework, folder, step):
+    variables = {**OFFLINE, "FRAMEWORK": framework, "OUTPUT_DIR": folder, "STEP_SECONDS": "0.2"}
+    whole, first, job = (cluster(files_of("best"), ON, variables, hosts=1) for _ in range(3))
+    whole.start()
+    stop(first, step)
+    (bucket := Bucket(tmp_path / "bucket")).upload(first)
+    bucket.download(job).start().succeeds()
+    assert weights_of(job) == weights_of(whole.succeeds())
+    trained = [step for one in (first, job) for step in steps_of(one) if step < 1000]
+    assert trained == [step for step in steps_of(whole) if step < 1000] == list(range(1, 17))
+
+
 def test_the_scripts_own_handler_wins(cluster):
     entry = "import os, signal\nsignal.signal(15, lambda *_: os._exit(print('its own') or 0))\nimport with_trainer"
     job = cluster({"run.py": entry, **files_of("trainer")}, ON, NEVER_SAVES, hosts=1)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import glob
+import inspect
 import os
 import sys
 from typing import Any, Callable, Iterator
@@ -31,7 +32,7 @@ def patch(trainer_class: Any, package: str) -> None:
         checkpoint = training.choose_checkpoint(resume_from_checkpoint)
         with training.watching():
             result = original(self, checkpoint, trial, *more, **named)
-        training.end(is_finished=True)
+        training.finish(self.state.global_step * (self.state.global_step < self.state.max_steps))
         return result
 
     trainer_class.train = train
@@ -41,8 +42,9 @@ class _HuggingFaceTraining(Training):
     """One call of ``Trainer.train``."""
 
     def __init__(self, trainer: Any) -> None:
+        args = trainer.args
         super().__init__(
-            trainer.args.process_index, trainer.args.world_size, trainer.args.output_dir
+            args.process_index, args.local_process_index, args.world_size, args.output_dir
         )
         self._trainer = trainer
         self._checkpoint: str | None = None
@@ -58,6 +60,9 @@ class _HuggingFaceTraining(Training):
         # With save_only_model it has no optimizer either.
         is_complete = glob.glob(os.path.join(glob.escape(checkpoint), "rng_state*.pth"))
         return named[1] if named and is_complete else None
+
+    def best_checkpoints(self) -> list[str]:
+        return list(filter(None, [self._trainer.state.best_model_checkpoint]))
 
     def choose_checkpoint(self, given: Any) -> Any:
         """``given`` is what the script has passed. True means the last in its output folder."""
@@ -83,6 +88,7 @@ class _HuggingFaceTraining(Training):
             self.agree_on(self._first_step, self._checkpoint)
             if self._is_our_resume:
                 self._restore_callbacks()
+            self._finish_evaluation()
 
         def step_ended() -> None:
             # After an epoch's last step it is called again, once that has been evaluated and saved.
@@ -107,6 +113,21 @@ class _HuggingFaceTraining(Training):
             if isinstance(saved, dict):
                 vars(callback).update(saved.get("attributes", {}))
 
+    def _finish_evaluation(self) -> None:
+        """Repeats an evaluation that the stop has cut short, whose score may be the best."""
+        trainer, checkpoint = self._trainer, self._checkpoint
+        due = trainer.state.stateful_callbacks.get("TrainerControl")
+        if not (checkpoint and isinstance(due, dict) and due["args"].get("should_evaluate")):
+            return
+        trainer.control.should_evaluate, trainer.control.should_log = True, False
+        trainer.control.should_save = due["args"].get("should_save", False)
+        method = trainer._maybe_log_save_evaluate
+        known = {"model": trainer.model_wrapped, "epoch": int(trainer.state.epoch)}
+        names = inspect.signature(method).parameters
+        # A save replaces the checkpoint's random states, which Trainer has yet to load.
+        with _followed(trainer, "_evaluate", lambda: trainer._load_rng_state(checkpoint)):
+            method(**{name: known.get(name) for name in names})
+
     def _stop_if_asked(self) -> None:
         trainer = self._trainer
         step = trainer.state.global_step
@@ -130,6 +151,7 @@ def _followed(owner: Any, name: str, then: Callable[[], None]) -> Iterator[None]
     """Calls a function after each call of an object's method, whichever class defines that."""
     original, own = getattr(owner, name), vars(owner).get(name)
 
+    @functools.wraps(original)
     def method(*arguments: Any, **named: Any) -> Any:
         result = original(*arguments, **named)
         then()

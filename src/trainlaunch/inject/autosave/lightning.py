@@ -34,6 +34,9 @@ def patch(trainer_class: Any, package: str) -> None:
     connector = class_in("trainer.connectors.checkpoint_connector", "_CheckpointConnector")
     _wrap(connector, "_restore_modules_and_callbacks", _restore)
     _wrap(connector, "dump_checkpoint", _dump)
+    _wrap(
+        class_in("callbacks.model_checkpoint", "ModelCheckpoint"), "load_state_dict", _load_scores
+    )
     _wrap(trainer_class, "_run_stage", _run)
     _wrap(trainer_class, "save_checkpoint", _save)
     _wrap(class_in("loops.fetchers", "_PrefetchDataFetcher"), "__iter__", _begin_epoch)
@@ -71,6 +74,7 @@ def _restore(original: Any, connector: Any, path: Any = None, *more: Any, **name
         return
     _prepared = training = _LightningTraining(trainer)
     own = os.fspath(path) if path else None
+    training.resumes_itself = bool(own)
     chosen = training.begin(trainer.lightning_module, own, saves=True)
     if trainer.checkpoint_callbacks:
         training.advise_if_unkept()
@@ -79,6 +83,15 @@ def _restore(original: Any, connector: Any, path: Any = None, *more: Any, **name
         more, named = (), {"weights_only": False}
     original(connector, chosen, *more, **named)
     training.take_position(connector._loaded_checkpoint)
+
+
+def _load_scores(original: Any, callback: Any, state: dict[str, Any]) -> None:
+    """Goes on in the earlier run's folder. In a new one, Lightning would forget the best scores."""
+    folder = state.get("dirpath")
+    is_ours = _prepared and _prepared.is_versioned and not _prepared.resumes_itself
+    if _prepared and is_ours and folder and is_inside(folder, _prepared.output):
+        callback.dirpath = folder
+    original(callback, state)
 
 
 def _run(original: Any, trainer: Any) -> Any:
@@ -94,7 +107,7 @@ def _run(original: Any, trainer: Any) -> Any:
         result = original(trainer)
     finally:
         _running = outer
-    training.end(is_finished=True)
+    training.finish(trainer.global_step if trainer.should_stop else 0)
     return result
 
 
@@ -140,22 +153,30 @@ class _LightningTraining(Training):
     def __init__(self, trainer: Any) -> None:
         folders = [getattr(one, "dirpath", None) for one in trainer.checkpoint_callbacks]
         output = os.fspath(next(filter(None, folders), trainer.default_root_dir))
-        parent, version = os.path.split(os.path.dirname(output))
-        # By default, each run has a new version_N/checkpoints.
-        output = parent if version.startswith("version_") else output
-        super().__init__(trainer.global_rank, trainer.world_size, output)
-        self.trainer = trainer
+        super().__init__(trainer.global_rank, trainer.local_rank, trainer.world_size, output)
+        # By default each run has its own VERSION/checkpoints, which rank 0's logger names.
+        version = None if self.rank or not trainer.loggers else trainer.loggers[0].version
+        endings = f"/{version}/checkpoints", f"/version_{version}/checkpoints"
+        self.is_versioned = self.gather(self.output.endswith(endings))[0]
+        if self.is_versioned:
+            self.output = os.path.dirname(os.path.dirname(self.output))
+        self.trainer, self.resumes_itself = trainer, False
         #: The random states when this epoch's loader was started, and before its first batch.
         self.states: list[str] = []
         #: Where the checkpoint was made, until training has got there.
         self._position: dict[str, Any] | None = None
 
     def checkpoints_in(self, folder: str) -> list[str]:
-        patterns = "*.ckpt", "version_*/checkpoints/*.ckpt"
+        patterns = ["*.ckpt", *(["*/checkpoints/*.ckpt"] if self.is_versioned else [])]
         return sorted(p for one in patterns for p in glob.glob(f"{glob.escape(folder)}/{one}"))
 
     def step_of(self, checkpoint: str) -> int | None:
         return layouts.lightning_step(checkpoint)
+
+    def best_checkpoints(self) -> list[str]:
+        callbacks = self.trainer.checkpoint_callbacks
+        kept = [path for one in callbacks for path in getattr(one, "best_k_models", ())]
+        return [*kept, *(getattr(one, "best_model_path", "") for one in callbacks)]
 
     def position(self) -> str:
         """Every rank's, as text, which any ``torch.load`` accepts."""

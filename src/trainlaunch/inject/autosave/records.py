@@ -46,6 +46,8 @@ class TrainingRecord(NamedTuple):
     number: int = 0
     #: The checkpoints that ``output`` held when it first began, if they may be another's.
     foreign: Sequence[str] = ()
+    #: The step at which it has once stopped early, by its own rule.
+    early_end: int = 0
 
 
 class Records:
@@ -68,7 +70,9 @@ class Records:
             # Arguments may change between two jobs, if there is no doubt which training is meant.
             same = [old for old in free if not old.is_finished and old.attempt != new.attempt]
         if same:
-            return new._replace(name=same[0].name, number=same[0].number, foreign=same[0].foreign)
+            return same[0]._replace(
+                arguments=new.arguments, output=new.output, attempt=new.attempt, is_finished=False
+            )
         digest = zlib.crc32(ascii((new.kind, new.arguments, new.output)).encode())
         names = (f"{digest:08x}{'_' * repeats}" for repeats in itertools.count())
         name = next(name for name in names if all(old.name != name for old in known))

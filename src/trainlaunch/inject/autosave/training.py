@@ -14,6 +14,7 @@ import zlib
 from typing import Any, NoReturn, Sequence, TypeVar
 
 from .. import AUTOSAVE_VARIABLE, RANK_VARIABLES, control, layouts, stopping
+from . import best
 from .records import Places, Records, TrainingRecord
 
 T = TypeVar("T")
@@ -45,9 +46,10 @@ def is_inside(path: str, folder: str) -> bool:
 class Training(abc.ABC):
     """Chooses a checkpoint to resume from, and says when to save. All ranks make the same calls."""
 
-    def __init__(self, rank: int, size: int, output: str) -> None:
+    def __init__(self, rank: int, local_rank: int, size: int, output: str) -> None:
         """``output`` is where the script keeps checkpoints of its own."""
         self.rank, self.size = rank, size
+        self._is_first_on_host = not local_rank
         self.output = output if "://" in output else os.path.abspath(output)
         self.counter: stopping.CallCounter | None = None
         #: Autosave's own folder for this training.
@@ -64,6 +66,10 @@ class Training(abc.ABC):
     def step_of(self, checkpoint: str) -> int | None:
         """None if training cannot go on from it."""
 
+    @abc.abstractmethod
+    def best_checkpoints(self) -> list[str]:
+        """The paths of those that the script keeps for their scores."""
+
     def begin(self, model: Any, own_resume: str | None, *, saves: bool) -> str | None:
         """Gives the checkpoint to resume from. Without ``saves``, the script handles a stop."""
         if not any(self.gather(not saves or stopping.is_scripts_to_handle())):
@@ -78,6 +84,9 @@ class Training(abc.ABC):
         self.may_save_in_output = is_kept and owns_output and not record.foreign
         scripts = self.checkpoints_in(self.output) if owns_output else []
         scripts = [path for path in scripts if path not in record.foreign]
+        # From the checkpoint at which it has stopped early, it would train on.
+        earlier = [path for path in scripts if (self.step_of(path) or 0) < record.early_end]
+        scripts = earlier or scripts
         is_shared = is_kept or is_inside(self.output, _PLACES.model_dir)
         ours = self._newest([*self.checkpoints_in(self.folder), *(scripts if is_shared else ())])
         # Elsewhere, only some hosts may have them, and then they do not count.
@@ -91,6 +100,8 @@ class Training(abc.ABC):
             is_behind = 0 < own_step < step
             news = f"The script resumes by itself, though {path} is later" if is_behind else ""
             step, path = own_step, own_resume
+        if path and self._is_first_on_host:
+            best.restore(self._best_folder, self.output, tuple(_PLACES.markers))
         # Now, because the load may itself need all ranks.
         self.agree_on(step, path)
         if news and not self.rank:
@@ -129,7 +140,10 @@ class Training(abc.ABC):
     def exit_saved(self, step: int, path: str) -> NoReturn:
         """Ends the script, so that it writes no final model."""
         assert self.counter
-        self.end(is_finished=False)
+        self._note(is_finished=False)
+        self.gather(None)
+        if self._is_first_on_host and not is_inside(self.output, _PLACES.checkpoint_dir):
+            best.store(self.best_checkpoints(), self.output, self._best_folder)
         self.gather(None)
         if not self.rank:
             done = f"has saved step {step} in {path}" if path else "has no new step to save"
@@ -141,9 +155,9 @@ class Training(abc.ABC):
         atexit.register(_leave_process_group)
         sys.exit(0)
 
-    def end(self, *, is_finished: bool) -> None:
-        if self._record and not self.rank:
-            self._keep(self._record._replace(is_finished=is_finished))
+    def finish(self, early_end: int) -> None:
+        """``early_end`` is its last step if it has stopped early, and else 0."""
+        self._note(is_finished=True, early_end=early_end)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value."""
@@ -170,6 +184,14 @@ class Training(abc.ABC):
         is_untouched = not (known or present) and is_inside(_PLACES.checkpoint_dir, self.output)
         self._keep(record, on_disk=not is_untouched)
         return tuple(record), all(old.number < record.number for old in others)
+
+    @property
+    def _best_folder(self) -> str:
+        return os.path.join(self.folder, f"best-of-host-{_PLACES.host}")
+
+    def _note(self, **changes: Any) -> None:
+        if self._record and not self.rank:
+            self._keep(self._record._replace(**changes))
 
     def _keep(self, record: TrainingRecord, *, on_disk: bool = True) -> None:
         try:
