@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import sys
+import tempfile
 import time
 from functools import partial
 
@@ -108,6 +109,8 @@ if __name__ == "__main__":
         ("10,000 files", 2_500, 1000, ("tar",)),
         ("100,000 files", 25_000, 1000, ("tar",)),
     ]:
+        # A disk takes minutes to delete so many files again.
+        tempfile.tempdir = None if count == 1 else "/dev/shm"
         ways = {"trainlaunch": "train", **{floor: floor for floor in floors}}
         contenders = {name: partial(measure, count, size, way) for name, way in ways.items()}
         report(f"{title} among {HOSTS} hosts", medians(contenders, 5 if count == 1 else 3))

@@ -36,6 +36,21 @@ def patch(trainer_class: Any, package: str) -> None:
         return result
 
     trainer_class.train = train
+    module: Any = sys.modules[trainer_class.__module__]
+    if hasattr(module, "skip_first_batches"):
+        module.skip_first_batches = _keeping_epoch(module.skip_first_batches)
+
+
+def _keeping_epoch(skip: Callable[..., Any]) -> Callable[..., Any]:
+    """An older accelerate would shuffle the rest of a resumed epoch as it did the first epoch."""
+
+    def skip_first_batches(loader: Any, *arguments: Any, **named: Any) -> Any:
+        shorter = skip(loader, *arguments, **named)
+        if hasattr(loader, "iteration"):
+            shorter.iteration = loader.iteration
+        return shorter
+
+    return skip_first_batches
 
 
 class _HuggingFaceTraining(Training):
