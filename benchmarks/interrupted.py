@@ -13,26 +13,33 @@ import time
 from pathlib import Path
 
 from timing import LEADER, gated, original_train
+from frameworks import SORTED
 from harness import TRAIN, ClusterJob, settings
 from interruptions import OFFLINE, Bucket, files_of, weights_of
 
 STEPS = 120
 FAULTS = [("stop", 17), ("crash", 33), ("stop", 54), ("lost host", 71), ("stop", 109)]
 VARIABLES = {**OFFLINE, "STEPS": str(STEPS), "SAVE_STEPS": "20", "STEP_SECONDS": "0.5"}
-TORCHRUN = {"sagemaker_torch_distributed_enabled": True, "sagemaker_instance_type": "ml.c5.xlarge"}
+TORCHRUN = {"sagemaker_torch_distributed_enabled": "true"}
+FOR_ORIGINAL = {
+    "SAGEMAKER_TRAINING_MODULE": "sagemaker_pytorch_container.training:main",
+    "GLOO_SOCKET_IFNAME": "eth0",
+    "SM_CHECKPOINT_DIR": "/opt/ml/checkpoints",
+    "RESUMES_ITSELF": "1",
+}
 
 
 def measure(is_ours, faults):
     """Gives the steps that were done, the seconds and the weights."""
     given = {**TORCHRUN, **(settings(autosave=True, max_restarts=2) if is_ours else {})}
-    own = {} if is_ours else {"RESUMES_ITSELF": "1", "GLOO_SOCKET_IFNAME": "eth0"}
+    own = {} if is_ours else FOR_ORIGINAL
     with tempfile.TemporaryDirectory() as directory, contextlib.ExitStack() as stack:
         needed, gate = gated(Path(directory))
         bucket, jobs, job, seconds = Bucket(Path(directory, "bucket")), [], None, 0
         for fault, step in [*faults, (None, STEPS)]:
             if not job:
                 folder, variables = tempfile.mkdtemp(dir=directory), {**VARIABLES, **own, **needed}
-                job = ClusterJob(folder, files_of("trainer"), given, variables)
+                job = ClusterJob(folder, files_of("trainer"), given, variables, groups=SORTED)
                 jobs.append(stack.enter_context(contextlib.closing(bucket.download(job))))
                 for host in job.names:
                     job.path(host, "go").write_text("\n")

@@ -4,9 +4,9 @@ import contextlib
 import os
 import re
 import sys
-import tempfile
 import time
 from functools import partial
+from pathlib import Path
 
 import psutil
 
@@ -65,6 +65,7 @@ BY_HAND = """
     print(f"shared at {time.time()}", flush=True)
     time.sleep(600)
 """
+IN_MEMORY = "sh", "-c", 'mount -t tmpfs tmpfs /opt/ml/checkpoints && exec "$@"', "sh"
 peaks = {}
 
 
@@ -73,7 +74,8 @@ def measure(count, size, way):
 
     def command(host):
         own = ["STATUS=fault", TRAIN] if way == "train" else [sys.executable, "hand.py", way]
-        return ["env", f"HOST={host}", *own]
+        # A disk would take minutes to delete so many files again.
+        return [*(IN_MEMORY if count > 1 else ()), "env", f"HOST={host}", *own]
 
     files, given = (
         {"t.py": WRITE, "hand.py": BY_HAND},
@@ -89,7 +91,8 @@ def measure(count, size, way):
                 os.close(os.open(job.path(host, "go"), os.O_WRONLY | os.O_NONBLOCK))
         job.wait_for("shared at")
         for host in job.names:
-            sizes = [p.stat().st_size for p in job.path(host, "checkpoints").glob("*/*/*")]
+            folder = Path(f"/proc/{job.hosts[host].processes()[0].pid}/root/opt/ml/checkpoints")
+            sizes = [path.stat().st_size for path in folder.glob("*/*/*")]
             assert sizes == [size] * count * HOSTS
         if way == "train":
             peaks[count] = max(map(peak_memory, job.hosts[LEADER].processes()))
@@ -109,8 +112,6 @@ if __name__ == "__main__":
         ("10,000 files", 2_500, 1000, ("tar",)),
         ("100,000 files", 25_000, 1000, ("tar",)),
     ]:
-        # A disk takes minutes to delete so many files again.
-        tempfile.tempdir = None if count == 1 else "/dev/shm"
         ways = {"trainlaunch": "train", **{floor: floor for floor in floors}}
         contenders = {name: partial(measure, count, size, way) for name, way in ways.items()}
         report(f"{title} among {HOSTS} hosts", medians(contenders, 5 if count == 1 else 3))

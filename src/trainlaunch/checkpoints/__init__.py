@@ -4,3 +4,13 @@
 same files before a restart, by the plan of ``merge.py`` and over ``transport.py``. ``repair.py``
 sets half a checkpoint aside. What is whole is in ``inject/layouts.py``, because autosave asks too.
 """
+
+import contextlib
+import os
+
+
+def is_in_use(folder: str) -> bool:
+    """Whether it holds anything. If not, no start and no failure need load the rest of this."""
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        return any(entries)
+    return False

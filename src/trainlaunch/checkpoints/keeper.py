@@ -5,11 +5,11 @@ Most jobs start with empty folders and never restart, and so load nothing else o
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import os
 from typing import TYPE_CHECKING, Sequence
 
+from trainlaunch.checkpoints import is_in_use
 from trainlaunch.cluster.link import job_secret
 from trainlaunch.cluster.messages import Invitation
 from trainlaunch.cluster.wire import sign
@@ -94,15 +94,13 @@ class CheckpointKeeper:
             server.close()
 
     def _set_aside(self, folder: str) -> dict[str, str]:
-        try:
-            with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
-                if any(entries):
-                    from trainlaunch.checkpoints.repair import set_aside_incomplete
+        if not is_in_use(folder):
+            return {}
+        from trainlaunch.checkpoints.repair import set_aside_incomplete
 
-                    return set_aside_incomplete(
-                        folder, self._markers, may_be_written=not self._all_wait
-                    )
+        try:
+            return set_aside_incomplete(folder, self._markers, may_be_written=not self._all_wait)
         except Exception as error:
             # The script may well not need them.
             log.warning("The checkpoints in %s could not be checked: %s", folder, error)
-        return {}
+            return {}

@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Callable, Iterator, Sequence
 
-from trainlaunch.checkpoints.failed_loads import hint_for_load
+from trainlaunch.checkpoints import is_in_use
 from trainlaunch.diagnosis import ray_errors, tracebacks
 from trainlaunch.diagnosis.hints import Situation, full_disk, hint_for, hints_with, memory_line
 from trainlaunch.diagnosis.main_work import looks_like_a_model
@@ -268,8 +268,12 @@ class Examination:
 
     def _failed_load(self, error: str, ended: Exit, directory: str) -> str:
         env = self._env
+        folders = list(filter(is_in_use, (env.checkpoint_dir, env.model_dir)))
+        if not (error and folders):
+            return ""
+        from trainlaunch.checkpoints.failed_loads import hint_for_load
+
         paths = [os.path.normpath(os.path.join(directory, path)) for path in ended.loaded_paths]
-        folders = env.checkpoint_dir, env.model_dir
         return hint_for_load(error, paths, folders, env.conventions.checkpoint_markers)
 
     def _with_source(self, frames: Sequence[Frame], directory: str) -> tuple[Frame, ...]:

@@ -14,6 +14,7 @@ import time
 from functools import partial
 from typing import TYPE_CHECKING, Callable, Mapping, Protocol, Sequence, TypeVar
 
+from trainlaunch.checkpoints import is_in_use
 from trainlaunch.host.children import Children
 from trainlaunch.host.interface import Inquiry, OutputTimes, Planned, Watched
 from trainlaunch.host.lifecycle import Lifecycle
@@ -352,7 +353,11 @@ class RealMachine:
     # Ending.
 
     def find_write(self, then: Callable[[str], None]) -> None:
-        self._beside("find-write", lambda: self._save_watch().under_way(), then, lambda _: "")
+        def find() -> str:
+            has_files = is_in_use(self.env.checkpoint_dir) or is_in_use(self.env.model_dir)
+            return self._save_watch().under_way() if has_files else ""
+
+        self._beside("find-write", find, then, lambda _: "")
 
     def await_write(self, path: str, then: Callable[[bool], None]) -> None:
         children = self._current
