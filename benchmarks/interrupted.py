@@ -26,6 +26,7 @@ FOR_ORIGINAL = {
     "GLOO_SOCKET_IFNAME": "eth0",
     "SM_CHECKPOINT_DIR": "/opt/ml/checkpoints",
     "RESUMES_ITSELF": "1",
+    "PYTHONUNBUFFERED": "1",
 }
 
 

@@ -168,7 +168,8 @@ class Training(abc.ABC):
 
     def _claim(self, model: Any) -> tuple[tuple[Any, ...], bool]:
         """This training's record, and whether no later training has the same output."""
-        shapes = [(name, tuple(value.shape)) for name, value in model.named_parameters()]
+        # A lazy parameter refuses to give its shape.
+        shapes = [(name, tuple(value.size())) for name, value in model.named_parameters()]
         # Hosts and ranks that each train alone have a training each.
         alone = [_PLACES.host, *map(os.environ.get, (*RANK_VARIABLES, "LOCAL_RANK"))]
         kind = f"{os.path.basename(sys.argv[0])} {_digest(shapes, self.size == 1 and alone)}"
