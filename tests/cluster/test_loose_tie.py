@@ -29,9 +29,7 @@ def test_a_victim_gives_the_culprits_error(cluster):
 
 
 def test_a_stop_on_one_host_reaches_the_other(cluster):
-    script = (
-        f"import signal, sys; signal.signal(15, lambda *_: print('saved') or sys.exit())\n{WAIT}"
-    )
+    script = f"import signal, sys; signal.signal(15, lambda *_: print('saved' + chr(10), end='') or sys.exit())\n{WAIT}"
     job = cluster({"t.py": script}).start()
     job.wait_for("underway")
     job.stop("algo-2")

@@ -61,12 +61,12 @@ def test_a_plain_job_stuck_in_c_with_the_gil_held(cluster, files, variables):
 
 
 def test_a_hung_job_gets_its_stop_and_fails_even_if_it_then_exits_0(cluster):
-    script = "import signal, sys; signal.signal(15, lambda *_: sys.exit(print('saved'))); __import__('time').sleep(200)"
+    script = "import signal, sys; signal.signal(15, lambda *_: sys.exit(print('saved' + chr(10), end=''))); __import__('time').sleep(200)"
     job = cluster(
         {"t.py": script}, {**DIRECT, HANG: 3, "sagemaker_launcher_max_restarts": 3}
     ).start()
     assert "2 ranks in " in job.fails()
-    assert (job.logs.count("saved"), job.logs.count("Restart")) == (2, 0)
+    assert (job.logs.count("saved\n"), job.logs.count("Restart")) == (2, 0)
 
 
 @pytest.mark.parametrize("given", [DIRECT, {}], ids=["tied", "plain"])

@@ -204,7 +204,7 @@ SAVER = """
         print("saving")
         while not os.path.exists("/opt/ml/go"):
             time.sleep(0.02)
-        sys.exit(print("saved"))
+        sys.exit(print("saved" + chr(10), end=""))
     if sys.argv[1:] == ["saves"]:
         signal.signal(signal.SIGTERM, save)
     print("underway")

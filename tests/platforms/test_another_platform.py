@@ -18,7 +18,7 @@ main()
 SECRET = {"SAGEMAKER_LAUNCHER_SECRET": "known to all hosts"}
 SCRIPT = """
     import json, os, signal, sys, time
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(print("saved") or 0))
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(print("saved" + chr(10), end="") or 0))
     theirs = [name for name in os.environ if name.startswith(("SM_", "NCCL_IB", "FI_"))]
     print("RECORD", json.dumps([os.environ["RANK"], os.environ["MASTER_ADDR"], theirs]))
     exec(os.environ["THEN"])
