@@ -9,7 +9,7 @@ import textwrap
 import pytest
 
 from trainlaunch import Command
-from trainlaunch.host.stop import choose
+from trainlaunch.host.savers import choose
 from trainlaunch.host.table import ProcessTable
 from trainlaunch.model.facts import NATIVE, UNSEEN, Process
 

@@ -24,7 +24,7 @@ from trainlaunch.diagnosis.signatures import signs_of
 from trainlaunch.host.attempt import Host
 from trainlaunch.host.exits import appraised, with_children
 from trainlaunch.host.interface import OutputTimes, Planned
-from trainlaunch.host.stop import choose
+from trainlaunch.host.savers import choose
 from trainlaunch.host.table import ProcessTable
 from trainlaunch.inject import control
 from trainlaunch.model.facts import NATIVE, UNSEEN, Process

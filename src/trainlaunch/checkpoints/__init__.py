@@ -14,3 +14,8 @@ def is_in_use(folder: str) -> bool:
     with contextlib.suppress(OSError), os.scandir(folder) as entries:
         return any(entries)
     return False
+
+
+def lies_in(path: str, folder: str) -> bool:
+    """Whether a path is that folder or is below it, by their names alone."""
+    return f"{path}/".startswith(f"{folder}/")

@@ -6,6 +6,7 @@ import os
 import re
 from typing import Sequence
 
+from trainlaunch.checkpoints import lies_in
 from trainlaunch.checkpoints.repair import CheckpointSeries, find_series
 from trainlaunch.inject import layouts
 
@@ -28,7 +29,7 @@ def hint_for_load(
         return ""
     found = [series for top in folders for series in find_series(top, markers)]
     if tried:
-        found = [series for series in found if f"{tried}/".startswith(f"{series.folder}/")]
+        found = [series for series in found if lies_in(tried, series.folder)]
         flaws = [flaw for s in found for paths, flaw in s.flawed if _holds(paths, tried)]
         flaws.append(layouts.condition_of(tried, markers).flaw)
         is_in_one = any(_holds(one, tried) for s in found for one in s.older) or flaws[:-1]
@@ -48,7 +49,7 @@ def hint_for_load(
 
 
 def _holds(paths: Sequence[str], tried: str) -> bool:
-    return any(f"{tried}/".startswith(f"{path}/") for path in paths)
+    return any(lies_in(tried, path) for path in paths)
 
 
 def _last_whole(series: CheckpointSeries, tried: str) -> str:

@@ -12,6 +12,7 @@ import threading
 import time
 from typing import BinaryIO, Iterable, Iterator, Mapping, Sequence
 
+from trainlaunch.checkpoints import lies_in
 from trainlaunch.checkpoints.merge import END_BYTES, FILE, FOLDER, LINK, Listing, Orders, Version
 from trainlaunch.inject import layouts
 from trainlaunch.model.errors import LaunchError, size_in_words
@@ -49,7 +50,7 @@ class SharedFolder:
         """Takes the folder as it is for the start of an attempt. ``moves`` were just made in it."""
         for old, new in moves.items():
             old, new = (os.path.relpath(path, self.path) for path in (old, new))
-            moved = [name for name in self._copies if f"{name}/".startswith(f"{old}/")]
+            moved = [name for name in self._copies if lies_in(name, old)]
             self._copies.update({new + name[len(old) :]: self._copies[name] for name in moved})
         self._before, self._listed, self._started_at = {}, {}, math.inf
         self._is_noted.clear()
@@ -168,7 +169,7 @@ class SharedFolder:
             path = self._path_of(name)
             with contextlib.suppress(OSError):
                 status = os.lstat(path)
-                is_spared = f"{path}/".startswith(f"{spared}/")
+                is_spared = lies_in(path, spared)
                 if _stamp(status) == self._copies[name] and not is_spared:
                     (os.rmdir if stat.S_ISDIR(status.st_mode) else os.unlink)(path)
 

@@ -9,7 +9,7 @@ import logging
 import os
 from typing import TYPE_CHECKING, Sequence
 
-from trainlaunch.checkpoints import is_in_use
+from trainlaunch.checkpoints import is_in_use, lies_in
 from trainlaunch.cluster.link import job_secret
 from trainlaunch.cluster.messages import Invitation
 from trainlaunch.cluster.wire import sign
@@ -32,9 +32,9 @@ class CheckpointKeeper:
         self._markers = env.conventions.checkpoint_markers
         self._checkpoints, model = map(os.path.realpath, (env.checkpoint_dir, env.model_dir))
         self._paths = {"checkpoints": self._checkpoints, "model": model}
-        if f"{model}/".startswith(f"{self._checkpoints}/"):
+        if lies_in(model, self._checkpoints):
             del self._paths["model"]
-        elif self._checkpoints.startswith(f"{model}/"):
+        elif lies_in(self._checkpoints, model):
             del self._paths["checkpoints"]
         self._shared: dict[str, SharedFolder] = {}
         self._server: SharingServer | None = None

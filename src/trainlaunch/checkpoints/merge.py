@@ -73,8 +73,8 @@ def to_fingerprint(listings: Mapping[str, Listing], *, whole: bool) -> dict[str,
 
 def merge(listings: Mapping[str, Listing]) -> dict[str, Orders]:
     """Raises LaunchError if the folders cannot be made one without a loss."""
-    everything, orders = _by_name(listings), {host: Orders() for host in listings}
     clashes: dict[str, str] = {}
+    everything, orders = _by_name(listings), {host: Orders(clashes=clashes) for host in listings}
     # The folders that hold something which stays, and a host that has that.
     needed: dict[str, str] = {}
     for name in sorted(everything, reverse=True):
@@ -96,7 +96,7 @@ def merge(listings: Mapping[str, Listing]) -> dict[str, Orders]:
                 _bring(name, present.get(host), kept, owner, own)
             if host not in present or present[host].is_copy:
                 own.copies.append(name)
-    return {host: Orders(**{**vars(own), "clashes": clashes}) for host, own in orders.items()}
+    return orders
 
 
 def _by_name(listings: Mapping[str, Listing]) -> dict[str, dict[str, Version | None]]:

@@ -11,11 +11,9 @@ import sys
 from typing import Any, Callable, Iterator
 
 from .. import layouts
-from .training import Training, can_gather
+from .training import MOST_KEPT, Training, can_gather
 
 OLDEST, NEWEST = (4, 46), (5, 27)
-# Of autosave's own checkpoints. The newest may not have reached the platform's storage whole.
-_MOST_KEPT = 2
 
 
 def patch(trainer_class: Any, package: str) -> None:
@@ -155,7 +153,7 @@ class _HuggingFaceTraining(Training):
         if step > self._first_step and not (is_saved and not trainer.args.save_only_model):
             trainer.args.save_only_model = trainer.args.push_to_hub = False
             if not self.may_save_in_output:
-                trainer.args.save_total_limit = _MOST_KEPT
+                trainer.args.save_total_limit = MOST_KEPT
                 trainer._get_output_dir = lambda trial: folder
             trainer._save_checkpoint(trainer.model_wrapped, None)
         self.exit_saved(step, path if step > self._first_step else "")

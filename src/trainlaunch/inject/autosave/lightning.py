@@ -18,13 +18,11 @@ import sys
 from typing import Any, Callable
 
 from .. import layouts
-from .training import Training, can_gather, is_inside
+from .training import MOST_KEPT, Training, can_gather, is_inside
 
 OLDEST, NEWEST = (2, 5), (2, 6)
 # What we add to a checkpoint.
 _KEY = "trainlaunch_autosave"
-# Of autosave's own checkpoints. The newest may not have reached the platform's storage whole.
-_MOST_KEPT = 2
 
 
 def patch(trainer_class: Any, package: str) -> None:
@@ -260,7 +258,7 @@ class _LightningTraining(Training):
             self.checkpoints_in(self.folder),
             key=lambda p: layouts.step_in_name(os.path.basename(p)) or (),
         )
-        for path in own[:-_MOST_KEPT] if not self.rank else ():
+        for path in own[:-MOST_KEPT] if not self.rank else ():
             with contextlib.suppress(OSError):
                 (shutil.rmtree if os.path.isdir(path) else os.unlink)(path)
 

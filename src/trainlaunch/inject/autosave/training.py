@@ -19,6 +19,8 @@ from .records import Places, Records, TrainingRecord
 
 T = TypeVar("T")
 
+#: Of autosave's own checkpoints. The newest may not have reached the platform's storage whole.
+MOST_KEPT = 2
 _PLACES = Places(**json.loads(os.environ[AUTOSAVE_VARIABLE]))
 _RECORDS = Records(_PLACES)
 
