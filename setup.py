@@ -8,9 +8,15 @@ from setuptools.command.build_py import build_py
 
 WATCH_HOOK = "trainlaunch-watch.pth"
 # For LD_PRELOAD, never imported. Optional, so that no compiler is needed.
-HOSTNAME_LIBRARY = Extension(
-    "trainlaunch.inject.hostname", ["src/trainlaunch/inject/hostname.c"], optional=True
-)
+LIBRARIES = [
+    Extension(
+        f"trainlaunch.inject.{name}",
+        [f"src/trainlaunch/inject/{name}.c"],
+        libraries=needed,
+        optional=True,
+    )
+    for name, needed in {"hostname": [], "shield": ["dl", "pthread"]}.items()
+]
 
 
 class BuildWithHook(build_py):
@@ -24,5 +30,5 @@ class BuildWithHook(build_py):
 
 setup(
     cmdclass={"build_py": BuildWithHook},
-    ext_modules=[HOSTNAME_LIBRARY] if sys.platform == "linux" else [],
+    ext_modules=LIBRARIES if sys.platform == "linux" else [],
 )

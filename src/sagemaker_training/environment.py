@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Mapping
 from sagemaker_training import mapping
 from trainlaunch.model import hyperparameters as _hyperparameters
 from trainlaunch.model.settings import Settings as _Settings
+from trainlaunch.platforms import registry as _registry
 from trainlaunch.platforms.sagemaker import config_files as _files
 from trainlaunch.platforms.sagemaker import hardware as _hardware
 from trainlaunch.platforms.sagemaker import toolkit as _toolkit
@@ -39,15 +40,22 @@ def _make_practice_job() -> str:
     return base
 
 
-if not os.environ.get(BASE_PATH_ENV) and not os.path.exists(SAGEMAKER_BASE_PATH):
+def _job_of_train_run() -> _toolkit.SageMakerEnvironment | None:
+    """Such a job has no config files, and its folders are where the user has put them."""
+    env = _registry.load_environment() if _registry.is_train_run(os.environ) else None
+    return env if isinstance(env, _toolkit.SageMakerEnvironment) else None
+
+
+_run = _job_of_train_run()
+if not (_run or os.environ.get(BASE_PATH_ENV) or os.path.exists(SAGEMAKER_BASE_PATH)):
     os.environ[BASE_PATH_ENV] = _make_practice_job()
 
-base_dir = _files.base_directory(os.environ)
-code_dir = os.path.join(base_dir, "code")
+base_dir = _run.base_dir if _run else _files.base_directory(os.environ)
+code_dir = _run.code_dir if _run else os.path.join(base_dir, "code")
 model_dir = os.path.join(base_dir, "model")
 input_dir = os.path.join(base_dir, "input")
 input_config_dir = os.path.join(input_dir, "config")
-output_dir = os.path.join(base_dir, "output")
+output_dir = _run.output_dir if _run else os.path.join(base_dir, "output")
 output_data_dir = os.path.join(output_dir, "data")
 output_intermediate_dir = os.path.join(output_dir, "intermediate")
 hyperparameters_file_dir = os.path.join(input_config_dir, HYPERPARAMETERS_FILE)
@@ -90,6 +98,8 @@ def _as_typed(value: Any) -> Any:
 
 
 def read_hyperparameters() -> dict[str, Any]:
+    if _run:
+        return {name: _decode(raw) for name, raw in _run.all_hyperparameters.items()}
     given = _files.read(base_dir, HYPERPARAMETERS_FILE)
     if more := _load_settings(given, os.environ).hyperparameters_file:
         given = {**_files.read_more_hyperparameters(base_dir, more), **given}
@@ -97,23 +107,25 @@ def read_hyperparameters() -> dict[str, Any]:
 
 
 def read_resource_config() -> dict[str, Any]:
-    return _files.read_resources(base_dir, os.environ)
+    return dict(_run.resource_config) if _run else _files.read_resources(base_dir, os.environ)
 
 
 def read_input_data_config() -> dict[str, Any]:
-    return _files.read(base_dir, INPUT_DATA_CONFIG_FILE)
+    return dict(_run.input_data_config) if _run else _files.read(base_dir, INPUT_DATA_CONFIG_FILE)
 
 
 def channel_path(channel: str) -> str:
+    if _run and channel in _run.channels:
+        return _run.channels[channel].path
     return os.path.join(input_dir, "data", channel)
 
 
 def num_cpus() -> int:
-    return os.cpu_count() or 1
+    return _run.devices.cpus if _run else os.cpu_count() or 1
 
 
 def num_gpus() -> int:
-    return _gpus.count_gpus(os.environ, _Settings.probe_timeout)
+    return _run.devices.gpus if _run else _gpus.count_gpus(os.environ, _Settings.probe_timeout)
 
 
 def num_neurons(instance_type: str) -> int:
@@ -147,7 +159,7 @@ class Environment(mapping.MappingMixin):
         hyperparameters: Mapping[str, Any] | None = None,
     ) -> None:
         given = hyperparameters or read_hyperparameters()
-        self._core = _toolkit.load(
+        self._core = _run or _toolkit.load(
             {**os.environ, BASE_PATH_ENV: base_dir},
             resource_config=resource_config or None,
             input_data_config=input_data_config or None,

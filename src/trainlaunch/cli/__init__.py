@@ -19,6 +19,9 @@ def main(runner: Runner | None = None) -> NoReturn:
     # As an ENTRYPOINT, we get the word that would otherwise name the command.
     if arguments[:1] == ["train"]:
         del arguments[0]
+    # A script of ``train run`` that starts us means a job of its own.
+    for name in ("TRAINLAUNCH_RUN", "TRAINLAUNCH_RUN_FILE"):
+        os.environ.pop(name, None)
     if arguments:
         from trainlaunch.cli.commands import dispatch
 

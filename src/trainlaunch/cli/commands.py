@@ -1,4 +1,4 @@
-"""``train`` with arguments, such as ``doctor`` and ``report``. A real job never imports this."""
+"""``train`` with arguments, such as ``run`` and ``report``. SageMaker's jobs never import this."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import sys
 from typing import Any, Sequence
 
 from trainlaunch import __version__
-from trainlaunch.cli import local_options
+from trainlaunch.cli import local_options, run_options, train
 from trainlaunch.model.errors import LaunchError, described
 from trainlaunch.model.settings import distribution_name
 from trainlaunch.platforms.sagemaker import takeover, toolkit
@@ -30,14 +30,22 @@ def dispatch(arguments: list[str], runner: Runner | None) -> int:
     options, unknown = parser.parse_known_args(arguments[:split])
     if unknown and options.command == "local":
         parser.exit(2, f"train: {unknown[0]} is no option. Put hyperparameters after a lone --.\n")
+    if unknown and options.command == "run":
+        parser.exit(
+            2, f"train: {unknown[0]} is no option. Put the script's arguments after a lone --.\n"
+        )
     if options.command == "local" and not (options.script or options.job or options.line):
         parser.exit(2, "train: give a SCRIPT to run, or a --job to replay. See train local -h.\n")
     if unknown:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     if options.json and not options.dry_run:
         parser.error("--json goes with --dry-run")
-    log_to_stderr("train" if options.command in ("local", "report") else "trainlaunch")
     try:
+        if options.command == "run":
+            os.environ.update(run_options.variables_for(options, arguments[split + 1 :]))
+            if not options.dry_run:
+                train(runner)
+        log_to_stderr("train" if options.command in ("local", "report") else "trainlaunch")
         if options.command == "local":
             from trainlaunch.tools.local.run import run_locally
 
@@ -72,6 +80,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command")
     doctor = commands.add_parser("doctor", help="say which distributions this image can run")
     doctor.add_argument("required", nargs="*", metavar="NAME", help="fail unless this one can run")
+    run_options.add_command(commands)
     local_options.add_command(commands)
     _add_report(commands)
     return parser

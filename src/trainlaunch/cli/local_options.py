@@ -49,7 +49,7 @@ def add_command(commands: Any) -> None:
     add = parser.add_argument_group("hosts").add_argument
     add("--hosts", type=_count, metavar="N", help="default: 1, or the job's")
     add("--instance-group", type=_group, **repeated, metavar="NAME=N", help="a group of N hosts")
-    add("--distribution", type=_distribution, metavar="NAME", help=", ".join(DISTRIBUTIONS))
+    add("--distribution", type=distribution, metavar="NAME", help=", ".join(DISTRIBUTIONS))
     add("--processes-per-host", type=_count, metavar="N", help="default: the host's GPUs, or 1")
     add("--isolation", choices=("namespaces", "loopback"), help="default: namespaces if allowed")
     add("--network", action="store_true", help="let hosts in namespaces reach other networks")
@@ -91,7 +91,7 @@ def add_command(commands: Any) -> None:
     add("--json", **switch, help="with --dry-run: print it as JSON")
 
 
-def _distribution(text: str) -> str:
+def distribution(text: str) -> str:
     try:
         return distribution_name("The name", text, DISTRIBUTIONS)
     except LaunchError as error:

@@ -150,7 +150,7 @@ class Coordinator:
         if self.verdict or (self._is_loose and host not in self._hosts):
             return []
         if isinstance(message, m.StopRequested):
-            self._begin_stop(message.signal, now)
+            self._begin_stop(m.Stop(message.signal, terms=message.terms), now)
         elif self._is_loose and isinstance(message, m.Done) and not message.stopping:
             self._news += [m.LeaderDone()] if host == self._leader else []
             self._dismiss(host)
@@ -326,13 +326,15 @@ class Coordinator:
         if attempt.cause:
             self._record([], now)
 
-    def _begin_stop(self, number: int, now: float, *, may_save: bool = True) -> None:
+    def _begin_stop(self, stop: m.Stop, now: float) -> None:
         if self._stop:
             return
-        self._stop = m.Stop(number, may_save)
+        self._stop = stop
         # A host with no task of its own may have said so long ago, while ranks run there.
         self._attempt.busy = set(self._hosts) - self._lost.keys()
-        self._attempt.deadline = now + self._settings.stop_grace + REPORT_SECONDS
+        self._attempt.deadline = (
+            now + stop.terms.grace_or(self._settings.stop_grace) + REPORT_SECONDS
+        )
         self._news.append(self._stop)
 
     def _saved(self, host: str, saved: m.Saved) -> None:
@@ -396,7 +398,7 @@ class Coordinator:
         if not self._attempt.cause:
             self._news.append(m.Note(f"{what}: {failure.summary}"))
         self._record([failure], now)
-        self._begin_stop(int(signal.SIGTERM), now, may_save=may_save)
+        self._begin_stop(m.Stop(int(signal.SIGTERM), may_save), now)
 
     def _is_decided(self, now: float) -> bool:
         attempt, cause = self._attempt, self._attempt.cause

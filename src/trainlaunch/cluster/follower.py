@@ -13,7 +13,9 @@ from trainlaunch.cluster import messages as m
 from trainlaunch.cluster.coordinator import REPORT_SECONDS, partition_patience
 from trainlaunch.cluster.link import Connection, Link, Tie
 from trainlaunch.cluster.loose import Fallback
+from trainlaunch.model.errors import LaunchError
 from trainlaunch.model.outcome import Failure, Kind
+from trainlaunch.model.platform import Roster
 
 _CONNECT_SECONDS = 1
 _CHALLENGE_SECONDS = 5
@@ -32,7 +34,11 @@ class Follower(Link):
         super().__init__(tie, deliver)
         self._leader = tie.hosts[0]
         self._session = os.urandom(16).hex()
-        self._nonce = ""
+        self._nonce, self._secret = "", tie.secret
+        #: The last voucher that was redeemed. MUNGE would not take it again.
+        self._voucher = ""
+        #: The port to try first. Once the leader has been found, it is the only one.
+        self._port = tie.port
         self._current: Connection | None = None
         self._attempt: Connection | None = None
         self._dialling = False
@@ -76,7 +82,8 @@ class Follower(Link):
         if isinstance(message, m.ForLaunch) and isinstance(message.message, m.Failed):
             self._launch_patience = partition_patience(self.tie.settings, self._restarts)
         elif isinstance(message, m.StopRequested):
-            self._patience = min(self._patience, self.tie.settings.stop_grace + REPORT_SECONDS)
+            grace = message.terms.grace_or(self.tie.settings.stop_grace)
+            self._patience = min(self._patience, grace + REPORT_SECONDS)
         elif isinstance(message, m.Failed):
             patience = partition_patience(self.tie.settings, self._restarts)
             self._patience = min(self._patience, patience + link.RECONNECT_SECONDS)
@@ -91,8 +98,8 @@ class Follower(Link):
             return
         self._received += 1
         message = wire.from_frame(m.FromLeader, frame)
-        if isinstance(message, m.FromLaunch):
-            if isinstance(message.message, m.Verdict):
+        if isinstance(message, (m.FromLaunch, Roster)):
+            if isinstance(message, m.FromLaunch) and isinstance(message.message, m.Verdict):
                 self._launch_patience = math.inf
             self.deliver(message)
             return
@@ -168,7 +175,7 @@ class Follower(Link):
         timed_out = self.now >= limit
         return Failure(
             self._leader,
-            f"this host, the leader, could not be joined on port {self.tie.port}"
+            f"this host, the leader, could not be joined on {self.tie.ports_in_words}"
             + (f" within {limit:g} s (join_timeout)" if timed_out else "")
             + f": {self._obstacle}",
             f"Check that it started, and that {self.tie.conventions.open_firewall}.",
@@ -177,23 +184,30 @@ class Follower(Link):
 
     def _dial(self) -> tuple[socket.socket, str] | str:
         """A connection and its address, or what stood in the way."""
-        current = self._current
-        known = current.address if current else ""
-        addresses = (
-            [known] if known else names.addresses_of(self.tie.network.address_of(self._leader))
-        )
+        if current := self._current:
+            addresses, ports = [current.address], [self._port]
+        else:
+            addresses = names.addresses_of(self.tie.network.address_of(self._leader))
+            ports = [port for port in self.tie.ports if port >= self._port]
         obstacle = "its name does not resolve"
         for address in addresses:
-            dialled = socket.socket()
-            try:
-                if not known:
-                    self._call_from_own_name(dialled, address)
-                dialled.settimeout(_CONNECT_SECONDS)
-                dialled.connect((address, self.tie.port))
-                return dialled, address
-            except OSError as error:
-                dialled.close()
-                obstacle = error.strerror or str(error)
+            for port in ports:
+                dialled = socket.socket()
+                try:
+                    if not (current or self.tie.network.rendezvous):
+                        self._call_from_own_name(dialled, address)
+                    dialled.settimeout(_CONNECT_SECONDS)
+                    dialled.connect((address, port))
+                    self._port = port
+                    return dialled, address
+                except OSError as error:
+                    dialled.close()
+                    obstacle = error.strerror or str(error)
+                    if error.errno != errno.ECONNREFUSED:
+                        break
+        if not current and self._port != self.tie.port:
+            # What a leader has said at an earlier port tells more than the closed ones after it.
+            self._port, obstacle = self.tie.port, self._obstacle
         return obstacle
 
     def _call_from_own_name(self, dialled: socket.socket, leader: str) -> None:
@@ -223,8 +237,10 @@ class Follower(Link):
                 "job": self.tie.job,
                 "host": self.tie.current_host,
                 "session": self._session,
+                "resumes": bool(self._current),
+                "port_shift": self.tie.port_shift,
             }
-            signed = bool(self.tie.secret)
+            signed = bool(self.tie.secret or self.tie.voucher_dir)
             self._attempt.send(
                 {"type": "hello", **identity, "nonce": self._nonce, "signed": signed}
             )
@@ -232,9 +248,24 @@ class Follower(Link):
     def _try_again(self, obstacle: str) -> None:
         if self._attempt:
             self.drop(self._attempt)
+            if not self._current and len(self.tie.ports) > 1:
+                self._port += 1
         self._attempt, self._obstacle = None, obstacle
         self.next_tick = min(self.next_tick, self.now + self._retry_seconds)
         self._retry_seconds = min(1.3 * self._retry_seconds, link.PING_SECONDS)
+
+    def _redeem(self, voucher: str) -> bool:
+        """Gets the job's secret. Without it this host can never join, and so gives up."""
+        from trainlaunch.cluster.vouchers import redeem
+
+        if not (self._secret and (self._current or voucher == self._voucher)):
+            try:
+                self._secret = redeem(voucher, self.tie.job, self.tie.voucher_dir)
+            except LaunchError as error:
+                self._give_up(Failure(self.tie.current_host, str(error), phase="link"))
+                return False
+            self._voucher = voucher
+        return True
 
     def _shake_hands(self, connection: Connection, frame: wire.Frame) -> None:
         host = self.tie.current_host
@@ -247,9 +278,11 @@ class Follower(Link):
         elif frame["type"] != connection.expecting:
             raise wire.WireError("it does not speak trainlaunch's protocol")
         elif connection.expecting == "challenge":
+            if self.tie.voucher_dir and not self._redeem(wire.field(frame, "voucher", str)):
+                return
             nonces = [self._nonce, wire.field(frame, "nonce", str)]
             transcript = ascii([self.tie.job, host, self._session, *nonces])
-            connection.codec.protect(self.tie.secret, transcript, leader=False)
+            connection.codec.protect(self._secret, transcript, leader=False)
             connection.send({"type": "proof"})
             connection.expecting = "welcome"
         else:

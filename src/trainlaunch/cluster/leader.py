@@ -26,6 +26,7 @@ from trainlaunch.cluster.messages import (
 )
 from trainlaunch.model.errors import LaunchError, setting_key
 from trainlaunch.model.outcome import Failure, Kind
+from trainlaunch.model.platform import Roster
 
 _HANDSHAKE_SECONDS = 15
 # Strangers must not use up our file descriptors.
@@ -49,9 +50,17 @@ class Leader(Link):
     """Admits the followers, and carries messages between them and the coordinator."""
 
     def __init__(self, tie: Tie, deliver: link.Deliver) -> None:
-        self._listener = _listen(tie) if len(tie.hosts) > 1 else None
+        self._voucher = None
+        with contextlib.ExitStack() as undo:
+            self._listener = undo.enter_context(_listen(tie)) if len(tie.hosts) > 1 else None
+            if self._listener and tie.voucher_dir:
+                from trainlaunch.cluster.vouchers import Voucher
+
+                self._voucher = Voucher(tie.job, tie.voucher_dir)
+                tie = tie.replace(secret=self._voucher.secret)
+            undo.pop_all()
         super().__init__(tie, deliver)
-        self._job = tie.job
+        self._job, self._rendezvous = tie.job, tie.network.rendezvous
         members = tie.hosts[:1] if tie.is_loose else tie.hosts
         self._coordinator = Coordinator(
             members, tie.settings, tie.conventions, is_loose=tie.is_loose
@@ -69,10 +78,13 @@ class Leader(Link):
         self._patience = 0.0
         if self._listener:
             self.selector.register(self._listener, selectors.EVENT_READ, self._accept)
+        elif self._rendezvous:
+            self.deliver(Roster(("127.0.0.1",), (tie.port_shift,)))
 
     def waiting_for(self) -> str:
         if self._absent:
-            return f"{names.listed(list(self._absent))} to join"
+            refusals = "".join(f"; {refusal}" for refusal in self._refusals()[:1])
+            return f"{names.listed(list(self._absent))} to join{refusals}"
         goal = "finish" if self._coordinator.started else "be ready"
         return f"{names.listed(self._coordinator.awaited())} to {goal}"
 
@@ -139,6 +151,8 @@ class Leader(Link):
         self.finished |= not (self._coordinator.verdict and self._peers)
 
     def on_finished(self) -> None:
+        if self._voucher:
+            self._voucher.withdraw()
         for peer in self._peers.values():
             if peer.retired:
                 self.drop(peer.retired)
@@ -186,15 +200,17 @@ class Leader(Link):
         self._announce(self._launches.lose(failure, self.now))
         self._announce(self._coordinator.lose(failure, self.now))
 
+    def _refusals(self) -> list[str]:
+        return [f"{host} was refused: {why}" for host, why in dict(self._absent).items() if why]
+
     def _never_joined(self) -> Failure:
-        refusals = [f"{host} was refused: {why}" for host, why in self._absent.items() if why]
         return Failure(
             self.tie.current_host,
             f"{names.listed(list(self._absent))} did not join within "
             f"{self.tie.settings.join_timeout:g} s (join_timeout)",
-            "\n".join(refusals[:3])
+            "\n".join(self._refusals()[:3])
             or f"Check that they started, that their names resolve, and that "
-            f"{self.tie.conventions.open_firewall} on port {self.tie.port}.",
+            f"{self.tie.conventions.open_firewall} on {self.tie.ports_in_words}.",
             kind=Kind.LOST_HOST,
         )
 
@@ -219,21 +235,26 @@ class Leader(Link):
         if connection.expecting == "hello":
             host = connection.host = wire.field(frame, "host", str)
             connection.session = wire.field(frame, "session", str)
-            if frame.get("job") != self._job or not (host in self._absent or host in self._peers):
-                self._refuse(connection, "the leader belongs to another job, or has given up on us")
+            connection.knows_job = frame.get("job") == self._job
+            if why := self._why_not_now(connection, resumes=bool(frame.get("resumes"))):
+                self._refuse(connection, why)
                 return
+            if self._rendezvous:
+                connection.port_shift = wire.field(frame, "port_shift", int)
             if wire.field(frame, "signed", bool) != bool(self.tie.secret):
                 raise wire.WireError(wire.WRONG_SECRET)
             nonce = os.urandom(16).hex()
             transcript = ascii(
                 [self._job, host, connection.session, wire.field(frame, "nonce", str), nonce]
             )
-            connection.send({"type": "challenge", "nonce": nonce})
+            voucher = self._voucher.text if self._voucher else ""
+            connection.send({"type": "challenge", "nonce": nonce, "voucher": voucher})
             connection.codec.protect(self.tie.secret, transcript, leader=True)
             connection.expecting = "proof"
             return
         connection.expecting = ""
-        if self.tie.secret or connection.host in self._peers:
+        # At a rendezvous an address proves nothing, so a job that hands out keys has a secret.
+        if self.tie.secret or self._rendezvous or connection.host in self._peers:
             self._admit(connection)
             return
         host = connection.host
@@ -247,6 +268,22 @@ class Leader(Link):
         waiting.append(connection)
         if len(waiting) == 1:
             self.in_background(partial(names.addresses_of, name), partial(self._looked_up, host))
+
+    def _why_not_now(self, caller: Connection, *, resumes: bool) -> str:
+        """Why a caller must look for another leader, or wait for the next. Empty if it need not."""
+        peer = self._peers.get(caller.host)
+        if self._rendezvous and not caller.knows_job:
+            return "the leader runs another job; give all hosts one command, or the same --name"
+        if not (caller.knows_job and (peer or caller.host in self._absent)):
+            return "the leader belongs to another job, or has given up on us"
+        if peer and peer.connection.session == caller.session:
+            return ""
+        if resumes:
+            return "the leader has been replaced"
+        is_replaced = self._rendezvous and self._rendezvous.replaces_hosts
+        if is_replaced and (peer or self._coordinator.is_waiting):
+            return "the leader is still ending the last attempt"
+        return ""
 
     def _looked_up(self, host: str, addresses: list[str]) -> None:
         for connection in self._lookups.pop(host):
@@ -281,6 +318,25 @@ class Leader(Link):
         self._end_handshake(connection)
         for frame in ({"type": "welcome", "n": self._first_for_newcomer()}, *self._said):
             connection.send(frame)
+        if self._rendezvous and not peer and len(self._peers) + 1 == len(self.tie.hosts):
+            self._call_the_roll()
+
+    def _call_the_roll(self) -> None:
+        """Tells the hosts, who have all joined, where each is."""
+        if self._voucher:
+            self._voucher.withdraw()
+        callers = [self._peers[host].connection for host in self.tie.hosts[1:]]
+        addresses = (callers[0].own_address, *(caller.address for caller in callers))
+        first_at: dict[str, str] = {}
+        for host, address in zip(self.tie.hosts, addresses):
+            other = first_at.setdefault(address, host)
+            if other != host and not self.tie.network.shared_address:
+                summary = f"this host has the same address as {other}, {address}"
+                remedy = "Give each host a machine, or a network, of its own."
+                self._suspect(Failure(host, summary, remedy))
+                return
+        shifts = (self.tie.port_shift, *(caller.port_shift for caller in callers))
+        self._announce([Roster(addresses, shifts)])
 
     def _first_for_newcomer(self) -> int:
         """A loosely tied host has had no part in the restarts before it joined."""
@@ -289,6 +345,8 @@ class Leader(Link):
 
     def _refuse(self, connection: Connection, why: str, *, final: bool = False) -> None:
         if why:
+            # A caller that is trying the ports in turn may well belong with another leader.
+            final = final and (connection.knows_job or not self._rendezvous)
             connection.send({"type": "refused", "why": why, "final": final}, signed=False)
             if connection.host in self._absent:
                 self._absent[connection.host] = why
@@ -303,13 +361,15 @@ class Leader(Link):
 
 
 def _listen(tie: Tie) -> socket.socket:
-    port = tie.port
-    try:
-        listener = socket.create_server((tie.network.shared_address, port), backlog=4096)
-    except OSError as error:
-        raise LaunchError(
-            f"Cannot listen for the other hosts on port {port}: {os.strerror(error.errno or 0)}. "
-            f"Choose another with {setting_key('link_port')}."
-        ) from error
-    listener.setblocking(False)
-    return listener
+    for port in tie.ports:
+        try:
+            listener = socket.create_server((tie.network.shared_address, port), backlog=4096)
+        except OSError as error:
+            problem = os.strerror(error.errno or 0)
+        else:
+            listener.setblocking(False)
+            return listener
+    raise LaunchError(
+        f"Cannot listen for the other hosts on {tie.ports_in_words}: {problem}. "
+        f"Choose another with {setting_key('link_port')}."
+    )

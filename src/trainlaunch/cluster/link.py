@@ -31,7 +31,7 @@ from trainlaunch.cluster.messages import (
 from trainlaunch.model.environment import Environment
 from trainlaunch.model.errors import LaunchError
 from trainlaunch.model.outcome import Doubt, Failure, Kind
-from trainlaunch.model.platform import Conventions, Network
+from trainlaunch.model.platform import Conventions, Network, Roster
 from trainlaunch.model.record import Record
 from trainlaunch.model.settings import Settings
 from trainlaunch.system.spawning import run_beside
@@ -55,6 +55,9 @@ REDIAL_SECONDS = 3.5
 # loose tie, how long after its start a host waits for the others before it decides anything alone.
 LINGER_SECONDS = 3
 
+# At a rendezvous, the leader listens on the first of this many ports that no other job has.
+RENDEZVOUS_PORTS = 16
+
 _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
@@ -72,10 +75,29 @@ class Tie(Record):
     #: See ``loose.py``.
     is_loose: bool = False
     conventions: Conventions = field(default_factory=Conventions)
+    #: This host's entry for the roster.
+    port_shift: int = 0
 
     @property
     def job(self) -> str:
-        return f"{self.job_name}/{zlib.crc32(' '.join(self.hosts).encode()):x}"
+        name = self.network.rendezvous.job_id if self.network.rendezvous else self.job_name
+        return f"{name}/{zlib.crc32(' '.join(self.hosts).encode()):x}"
+
+    @property
+    def ports(self) -> range:
+        """The ports at one of which the leader listens."""
+        count = RENDEZVOUS_PORTS if self.network.rendezvous else 1
+        return range(self.port, min(self.port + count, 1 << 16))
+
+    @property
+    def ports_in_words(self) -> str:
+        return f"port {self.port}" + (f" to {self.ports[-1]}" if len(self.ports) > 1 else "")
+
+    @property
+    def voucher_dir(self) -> str:
+        """Not empty if the hosts must get their secret from the leader."""
+        rendezvous = self.network.rendezvous
+        return rendezvous.voucher_dir if rendezvous and not self.secret else ""
 
     @property
     def silence_limit(self) -> float:
@@ -90,12 +112,20 @@ class Tie(Record):
 
 
 def join(
-    env: Environment, hosts: Sequence[str], port: int, deliver: Deliver, *, is_loose: bool = False
+    env: Environment,
+    hosts: Sequence[str],
+    port: int,
+    deliver: Deliver,
+    *,
+    is_loose: bool = False,
+    port_shift: int = 0,
 ) -> Link:
     """Opens this host's end of the link. A lone host is a leader with no port and no followers."""
     from trainlaunch.cluster.leader import Leader
 
-    tie = Tie(hosts, env.current_host, port, env.settings, env.job_name or "")
+    tie = Tie(
+        hosts, env.current_host, port, env.settings, env.job_name or "", port_shift=port_shift
+    )
     tie = tie.replace(network=env.network, is_loose=is_loose, conventions=env.conventions)
     link: Link
     try:
@@ -146,11 +176,14 @@ class Connection:
         connected.setblocking(False)
         connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket = connected
-        self.address = address
+        self.address, self.own_address = address, connected.getsockname()[0]
         self.opened = opened
         self.codec = wire.Codec()
         #: Who it claims to be, and the handshake's next frame.
         self.host = self.session = self.expecting = ""
+        self.port_shift = 0
+        #: It has named the leader's own job.
+        self.knows_job = False
         #: It did not end as it does when the other side closes it or dies.
         self.was_reset = False
         self._unsent = b""
@@ -210,6 +243,8 @@ class Link:
         #: What delivers to each open launch, by its key.
         self.launches: dict[str, Deliver] = {}
         self._loss: LinkLost | None = None
+        self._roster: Roster | None = None
+        self._has_met = threading.Event()
         #: Seconds that this thread has been awake. Our own stall is not a peer's silence.
         self.now = 0.0
         self.next_tick = 0.0
@@ -235,12 +270,22 @@ class Link:
         return _LaunchLine(self, key)
 
     def deliver(self, message: FromLeader | LinkLost) -> None:
-        if not isinstance(message, FromLaunch):
+        if isinstance(message, Roster):
+            self._roster = message
+            self._has_met.set()
+        elif not isinstance(message, FromLaunch):
             self._deliver(message)
         elif message.only_to in ("", self.tie.current_host):
             self.launches.get(message.key, lambda _: None)(message.message)
         if isinstance(message, LinkLost):
             self.lose_launches(message)
+
+    def await_roster(self) -> Roster:
+        """Blocks until every host of a rendezvous has joined, or the link has been closed."""
+        self._has_met.wait()
+        if not self._roster:
+            raise LaunchError("The job has ended.")
+        return self._roster
 
     def lose_launches(self, loss: LinkLost) -> None:
         self._loss = loss
@@ -256,6 +301,7 @@ class Link:
             self._thread.join(0.1)
         self._thread.join(LINGER_SECONDS + PING_SECONDS)
         self.finished = True
+        self._has_met.set()
         self.soon(lambda: None)
 
     def waiting_for(self) -> str:

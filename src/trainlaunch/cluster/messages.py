@@ -7,6 +7,7 @@ from typing import Optional, Tuple, Union
 from trainlaunch.diagnosis.places import Place
 from trainlaunch.model.facts import Exit, Fact
 from trainlaunch.model.outcome import Failure, Outcome
+from trainlaunch.model.platform import Roster
 from trainlaunch.model.record import Record
 
 
@@ -47,6 +48,8 @@ class Ready(Record):
     is_awaited: bool = False
     #: With that, for ``LeaderReady``.
     token: str = field(default="", repr=False)
+    #: Where its sshd listens.
+    ssh_port: int = 0
 
     def __post_init__(self) -> None:
         if self.host_key:
@@ -54,10 +57,24 @@ class Ready(Record):
 
 
 @dataclass(frozen=True)
+class StopTerms(Record):
+    """What the platform says about one stop."""
+
+    #: Its own signal, which need not be the one that the script gets.
+    origin: int = 0
+    #: The seconds to save in, if they are not ``stop_grace``.
+    grace: Optional[float] = None
+
+    def grace_or(self, usual: float) -> float:
+        return usual if self.grace is None else self.grace
+
+
+@dataclass(frozen=True)
 class StopRequested(Record):
     """This host has got a stop."""
 
     signal: int
+    terms: StopTerms = field(default_factory=StopTerms)
 
     def __post_init__(self) -> None:
         _check_signal(self.signal)
@@ -267,6 +284,7 @@ class Stop(Record):
     signal: int
     #: False after ``fail_pattern``: a loss that has become NaN must not be the newest checkpoint.
     may_save: bool = True
+    terms: StopTerms = field(default_factory=StopTerms)
 
     def __post_init__(self) -> None:
         _check_signal(self.signal)
@@ -392,7 +410,8 @@ class FromLaunch(Record):
 
 
 ToLeader = Union[ToCoordinator, ForLaunch]
-FromLeader = Union[ToHosts, FromLaunch]
+#: The leader's end of the link sends the roster itself.
+FromLeader = Union[ToHosts, FromLaunch, Roster]
 
 
 @dataclass(frozen=True)

@@ -112,24 +112,22 @@ class JobSsh:
             *(["UsePAM yes"] if _is_locked(self._user.pw_name) else []),
         )
 
-    def write_client(
-        self, members: Sequence[Member], ports: Mapping[str, int], connect_timeout: float
-    ) -> None:
+    def write_client(self, members: Sequence[Member], connect_timeout: float) -> None:
         """Makes the program ``ssh`` that mpirun or the script calls."""
         if self._ssh.hostname_remedy and (clash := _hostname_clash(members)):
             raise LaunchError(f"{clash}, so MPI would confuse them. {self._ssh.hostname_remedy}")
         known = self._write("known_hosts", *(f"{m.host} {m.ready.host_key}" for m in members))
         targets, entries = {}, []
         for member in members:
-            host = member.host
+            host, port = member.host, member.ready.ssh_port
             # The addresses come from the link, so a lagging DNS cannot fail the login.
             address = member.address or _OWN_ADDRESS
             # Launchers also log in by address.
             aliases = member.address or f"localhost {_OWN_ADDRESS}"
             if self._ssh.session and not member.address:
                 aliases = " ".join([aliases, *addresses_of(self._network.address_of(host))])
-            targets[host] = address, ports[host], member.ready.host_key
-            entries += [f"Host {host} {aliases}", f"HostName {address}", f"Port {ports[host]}"]
+            targets[host] = address, port, member.ready.host_key
+            entries += [f"Host {host} {aliases}", f"HostName {address}", f"Port {port}"]
             entries.append(f"HostKeyAlias {host}")
         config = self._write(
             "ssh_config",

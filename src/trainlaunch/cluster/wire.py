@@ -9,7 +9,7 @@ from trainlaunch.cluster.messages import Failed, ForLaunch, FromLeader, Stacks, 
 from trainlaunch.diagnosis.wording import explain
 from trainlaunch.model.record import from_json, to_json
 
-VERSION = 6
+VERSION = 7
 LONGEST_LINE = 1 << 16
 
 Frame = Dict[str, Any]

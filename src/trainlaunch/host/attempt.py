@@ -122,6 +122,8 @@ class Attempt:
         self.number = number
         self.host, self.machine, self.schedule = host, machine, schedule
         self.plan = Plan()
+        #: The seconds that its tasks have to save. A stop may bring a grace of its own.
+        self.grace = host.grace
         self.children: dict[int, Child] = {}
         self.failures: list[Failure] = []
         #: The processes that those failures are about.
@@ -285,7 +287,7 @@ class Attempt:
             has_remote_ranks=is_script
             and any(not c.command.runs_workers for c in self.rank_hosts()),
             stop_signal=stop_signal if is_script else None,
-            stop_grace=self.host.grace,
+            stop_grace=self.grace,
         )
         role = Role.PROGRAM if command.rank is None else Role.RANK
         own = child.ended or Exit(self.host.name, "", child.pid or 0, 0, role, command.rank)

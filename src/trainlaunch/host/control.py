@@ -62,10 +62,8 @@ class ControlSocket:
         #: What the step that is running has said of its failure.
         self.step_failure: control.StepFailed | None = None
         self._post, self._lifecycle = machine.post, machine.lifecycle
-        self._is_private = address.startswith("/")
-        if self._is_private:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(address)
+        self._address, self._is_private = address, address.startswith("/")
+        self._remove_file()
         self._listener = socket.socket(socket.AF_UNIX)
         try:
             self._listener.bind(control.socket_name(address))
@@ -91,6 +89,12 @@ class ControlSocket:
             self._is_open = False
         self._wake.close()
         self._thread.join()
+        self._remove_file()
+
+    def _remove_file(self) -> None:
+        if self._is_private:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(self._address)
 
     def catch_up(self, ended: int | None = None) -> None:
         """Posts all that has been sent so far. A process's last words must precede its exit.

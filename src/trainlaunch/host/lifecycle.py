@@ -63,6 +63,7 @@ class Lifecycle:
         self.phase = Phase.STARTING
         #: Set once a stop has been asked for, in any phase.
         self.stop_signal: int | None = None
+        self.stop_terms = m.StopTerms()
         #: Set in the phase FINISHED.
         self.outcome: Outcome | None = None
         self._host, self._machine = host, machine
@@ -152,7 +153,7 @@ class Lifecycle:
             self._machine.log(logging.WARNING, message.text)
         elif isinstance(message, m.Stop):
             self._agreement.may_save = message.may_save or bool(self.stop_signal)
-            self.on_stop(message.signal)
+            self.on_stop(message.signal, message.terms)
         elif isinstance(message, m.StopAt):
             if self._is_active:
                 self._agreement.stop_at(message.groups)
@@ -405,22 +406,24 @@ class Lifecycle:
 
     # STOPPING. ``stop.py`` signals and awaits the savers, and ``agreement.py`` picks their step.
 
-    def on_stop(self, signal: int) -> None:
+    def on_stop(self, signal: int, terms: m.StopTerms | None = None) -> None:
         """Takes a stop, from this host's signal or from the coordinator."""
         if self.stop_signal:
             if signal == SIGKILL and self._stopping:
                 self._stopping.kill()
             return
-        self.stop_signal = signal
-        self._machine.send(m.StopRequested(signal))
+        self.stop_signal, self.stop_terms = signal, terms or self.stop_terms
+        self._machine.send(m.StopRequested(signal, self.stop_terms))
         if self._is_active and not self._host.is_launch:
-            self._machine.log(logging.INFO, f"Stopping on {signal_name(signal)}")
+            name = signal_name(self.stop_terms.origin or signal)
+            self._machine.log(logging.INFO, f"Stopping on {name}")
 
     def _begin_stopping(self, signal: int) -> None:
         attempt = self._attempt
         has_started = self.phase is Phase.RUNNING and not self._ranks_missing
         self.phase, self._has_said_done = Phase.STOPPING, False
         self._starting.cancel()
+        attempt.grace = self.stop_terms.grace_or(attempt.grace)
         attempt.record(events.ActivityBegan, "stop")
         if not has_started:
             summary = f"stopped by {signal_name(signal)} before the script had started"
@@ -428,9 +431,7 @@ class Lifecycle:
         # What a function that has returned has left running may serve those who now save.
         if module := self._launches.waiting_module():
             self._launches.stop_all(signal)
-        self._schedule.after(
-            self._host.grace, "launches", partial(self._launches.stop_all, SIGKILL)
-        )
+        self._schedule.after(attempt.grace, "launches", partial(self._launches.stop_all, SIGKILL))
         self._stopping = Stopping(signal, attempt, self._pythons, self._agreement, module)
         self._inspecting.before_grace_ends()
         if self._link_failure:

@@ -74,8 +74,8 @@ class Inspecting:
         self._machine.take_stacks(request, self._schedule.awaiting(partial(self._taken, request)))
 
     def before_grace_ends(self) -> None:
-        host, request = self._attempt.host, Inspect(after_failure=True, is_urgent=True)
-        seconds = max(0, host.grace - _LEAD_SECONDS)
+        request = Inspect(after_failure=True, is_urgent=True)
+        seconds = max(0, self._attempt.grace - _LEAD_SECONDS)
         self._schedule.after(seconds, "last stacks", partial(self.inspect, request))
 
     def conclude(self, cause: Failure | None) -> None:

@@ -118,7 +118,10 @@ class Sampler:
         sample = sample.replace(free={folder: free for folder, (free, _) in disks.items()})
         if not (self._reads_gpus and cores and now >= self._gpus_due):
             return sample
-        gpus = list(enumerate(read_gpus(self._env.variables, self._env.settings.probe_timeout)))
+        env = self._env
+        gpus = list(
+            enumerate(read_gpus(env.variables, env.settings.probe_timeout, env.devices.gpu_ids))
+        )
         # A driver that does not answer is asked less often.
         self._gpus_due = now + (min(_GPU_SECONDS, (now - self._began) / 2) if gpus else 600)
         return sample.replace(

@@ -74,7 +74,7 @@ class Stopping:
         self._progress = {child: _ChildStop() for child in children}
         self._savers = 0
         self._has_said_saved = self._has_autosaved = False
-        self._schedule.after(attempt.host.grace, "grace", self._end_grace)
+        self._schedule.after(attempt.grace, "grace", self._end_grace)
         if number == SIGKILL:
             self.kill()
         elif children:
@@ -210,7 +210,7 @@ class Stopping:
             progress.callers = choice.awaited & self._agreement.callers
             progress.is_surveyed, progress.is_wound_down = True, not is_first
             if choice.has_savers and not (self._savers or self._waiting):
-                grace = self._attempt.host.grace
+                grace = self._attempt.grace
                 self._machine.log(logging.INFO, f"The script has {grace:g} s to save")
             self._savers += len(choice.awaited) if choice.has_savers else 0
             self._send(choice.suspended, SIGSTOP)

@@ -11,7 +11,9 @@ if TYPE_CHECKING:
     from typing import Any, Mapping
 
 _MOST_ANCESTORS, _MOST_WORDS, _LONGEST_WORD, _LONGEST_CODE = 24, 40, 200, 16384
-_SIGINT, _SIGQUIT, _SIGCHLD = 2, 3, 17
+_SIGINT, _SIGQUIT, _SIGTERM, _SIGCHLD = 2, 3, 15, 17
+# For each of two signals, the one by which ``shield.c`` says that only it catches that.
+_MARKERS, _LAST_SIGNAL = {_SIGTERM: 63, _SIGINT: 62}, 64
 
 
 def describe(pid: int) -> "dict[str, Any] | None":
@@ -22,6 +24,8 @@ def describe(pid: int) -> "dict[str, Any] | None":
     entries = _text(f"/proc/{pid}/environ").split("\0")
     variables = dict(entry.partition("=")[::2] for entry in entries)
     caught, blocked, ignored = (_signals(status, name) for name in ("SigCgt", "SigBlk", "SigIgn"))
+    # A program that catches every signal there is means nothing by it.
+    markers = () if _LAST_SIGNAL in caught else caught
     # The C library's system() does exactly this for as long as it waits.
     is_in_system = _SIGCHLD in blocked and _SIGINT in ignored and _SIGQUIT in ignored
     return {
@@ -33,8 +37,8 @@ def describe(pid: int) -> "dict[str, Any] | None":
         "directory": _link(f"/proc/{pid}/cwd"),
         "numbers": rank_numbers(variables),
         "rank": given_rank(variables, or_local=True),
-        "caught": caught,
-        "blocked": blocked,
+        "caught": tuple(n for n in caught if n < 32 and _MARKERS.get(n) not in markers),
+        "blocked": tuple(number for number in blocked if number < 32),
         "waits_for_child": is_in_system or _text(f"/proc/{pid}/wchan") == "do_wait",
         # A shell has the commands that it starts with & ignore SIGQUIT.
         "in_background": _SIGQUIT in ignored and not is_in_system,
@@ -103,7 +107,7 @@ def _status(pid: int) -> "dict[str, str]":
 
 def _signals(status: "Mapping[str, str]", name: str) -> "tuple[int, ...]":
     mask = int(status.get(name, "0"), 16)
-    return tuple(number for number in range(1, 32) if mask >> (number - 1) & 1)
+    return tuple(number for number in range(1, _LAST_SIGNAL + 1) if mask >> (number - 1) & 1)
 
 
 def _shortened(argv: "list[str]") -> "tuple[str, ...]":

@@ -63,7 +63,8 @@ def run_and_report(runner: Runner | None = None, *, init: int | None = None) -> 
         log.info("%s", opening_line(env, runner))
         for warning in (*unused_settings(env), *platform.warnings(env)):
             log.warning("%s", warning)
-        job = job_for(env, runner, Parts(set_up=partial(_set_up, env, platform, syncs), init=init))
+        parts = Parts(set_up=partial(_set_up, env, platform, syncs), init=init)
+        job = job_for(env, runner, parts.replace(grace_of=platform.grace_finder(env)))
         advice = Advice(env, runner)
         job.observers += [timeline.append, advice.observe, _load_the_report]
         outcome = job.run()
@@ -77,6 +78,8 @@ def run_and_report(runner: Runner | None = None, *, init: int | None = None) -> 
         if outcome.cause:
             log.error("%s", outcome.cause.reason)
             status = platform.finish(outcome, host, writer.mask)
+        elif status:
+            log.info("The job was stopped, and its script has ended well. Exit status: %d", status)
         else:
             log.info("The job succeeded%s", " after a stop" if outcome.stopped else "")
         if job and job.env.settings.report:
@@ -117,7 +120,9 @@ def report_killed_launcher(number: int) -> int:
         summary = f"the launcher was killed by {signal_name(number)}"
     host = platform.host_name()
     failure = Failure(host, summary, exit_code=128 + number, kind=kind)
-    status = platform.finish(Outcome(failure, stopped=kind is Kind.STOP), host, str)
+    status = platform.finish(
+        Outcome(failure, stopped=kind is Kind.STOP, stop_origin=number), host, str
+    )
     if number == signal.SIGTERM and (reason := platform.reason_to_stay()):
         os.write(2, f"trainlaunch: {_STAYING.format(reason)}\n".encode())
         # Init keeps its signals blocked.

@@ -9,6 +9,7 @@ import signal
 from functools import partial
 from typing import TYPE_CHECKING, Callable, Sequence
 
+from trainlaunch.cluster import rendezvous
 from trainlaunch.diagnosis.masking import masker
 from trainlaunch.host.variables import Variables
 from trainlaunch.inject import JOB_VARIABLE, MODULE_VARIABLE
@@ -23,9 +24,11 @@ from trainlaunch.platforms.registry import choose_runner
 from trainlaunch.runners.base import DistributedRunner, ProcessRunner, Runner
 from trainlaunch.system import signals
 from trainlaunch.system.hardware import GpuWatch
+from trainlaunch.system.spawning import run_beside
 
 if TYPE_CHECKING:
     from trainlaunch.checkpoints.keeper import CheckpointKeeper
+    from trainlaunch.cluster.link import Link
     from trainlaunch.host.machine import RealMachine
     from trainlaunch.job.preparation import AttemptPreparation
 
@@ -50,10 +53,13 @@ class Job:
         #: Of the last run, for the report.
         self.samples: Sequence[Sample] = ()
         self._events: list[Event] = []
-        self._gpus = GpuWatch(env.variables, env.settings.probe_timeout)
+        self._gpus = GpuWatch(env.variables, env.settings.probe_timeout, env.devices.gpu_ids)
         #: Takes a stop's signal. Until the run has begun, it only keeps it.
         self._early_stops: list[int] = []
         self._take_stop: Callable[[int], None] = self._early_stops.append
+        self._link: Link | None = None
+        if env.network.rendezvous and len(self.tied_hosts) > 1:
+            rendezvous.check_secret(self.env, hands_out_keys=self.runner.hands_out_keys(self.env))
 
     @property
     def tied_hosts(self) -> Sequence[str]:
@@ -63,6 +69,8 @@ class Job:
         is_watched = settings.hang_timeout or settings.startup_timeout or settings.fail_pattern
         if not (hosts or self.env.distributions) and (is_watched or settings.require_model):
             # One host's silence is no hang while another prints, and any may save the model.
+            hosts = self.env.hosts
+        if not hosts and self.env.network.rendezvous and settings.tie_hosts:
             hosts = self.env.hosts
         return hosts if self.env.current_host in hosts else (self.env.current_host,)
 
@@ -113,6 +121,7 @@ class Job:
     def _run_here(self) -> Outcome:
         # A script or a training module that only imports us should not pay for this.
         from trainlaunch.checkpoints.keeper import CheckpointKeeper
+        from trainlaunch.cluster.claims import Claims
         from trainlaunch.cluster.link import Link, join
         from trainlaunch.host.attempt import Host
         from trainlaunch.host.machine import Loop, RealMachine
@@ -136,14 +145,21 @@ class Job:
         checkpoints = CheckpointKeeper(
             env, self.linked_hosts, all_wait=len(hosts) == len(env.hosts)
         )
+        claims = Claims()
         try:
+            shift = rendezvous.claim(claims, env, self.runner.ports, is_tied=host.is_tied)
             # It joins first, so that a failed fetch or install reaches every host.
             machine = RealMachine(
                 env,
                 host,
                 Loop(),
                 join=partial(
-                    join, env, self.linked_hosts, self.link_port, is_loose=self.is_loosely_tied
+                    join,
+                    env,
+                    self.linked_hosts,
+                    self.link_port,
+                    is_loose=self.is_loosely_tied,
+                    port_shift=shift,
                 ),
                 prepare=partial(self._prepare, checkpoints),
                 checkpoints=checkpoints,
@@ -151,24 +167,44 @@ class Job:
                 init=self.parts.init,
             )
         except LaunchError as error:
+            claims.close()
             return Outcome(Failure(env.current_host, str(error)))
         lifecycle, link = machine.lifecycle, machine.link
+        assert isinstance(link, Link)
+        self._link = link
         if self.parts.training_module:
             from trainlaunch.job.launch_maker import LaunchMaker
 
-            assert isinstance(link, Link)
             machine.make_launch = LaunchMaker(machine, link).make
-        self._pass_stops_to(partial(machine.post, lifecycle.on_stop))
+        self._pass_stops_to(partial(machine.post, self._begin_stop, machine))
         try:
             with signals.forwarded_to(partial(_other_signal, machine)):
-                return machine.loop.run(machine)
+                outcome = machine.loop.run(machine)
+            return outcome.replace(stop_origin=lifecycle.stop_terms.origin)
         finally:
             machine.close()
+            claims.close()
             checkpoints.close()
             self.samples = machine.sampler.samples
             link.close(
                 lambda: bool(not lifecycle.outcome or lifecycle.stop_signal or signals.stopped_at())
             )
+
+    def _begin_stop(self, machine: RealMachine, origin: int) -> None:
+        """Gives the life cycle a stop, once the platform has said how long it may take."""
+        from trainlaunch.cluster.messages import StopTerms
+
+        lifecycle, grace_of = machine.lifecycle, self.parts.grace_of
+        number = _for_the_script(origin)
+        if grace_of and not lifecycle.stop_signal:
+            run_beside(
+                "grace",
+                lambda: machine.post(
+                    lifecycle.on_stop, number, StopTerms(origin, grace_of(origin))
+                ),
+            )
+        else:
+            lifecycle.on_stop(number, StopTerms(origin))
 
     def _have_launcher_run(self) -> Outcome | None:
         """Has the launcher run the job, if this is a training module's process. Else gives None."""
@@ -178,7 +214,7 @@ class Job:
 
         with contextlib.suppress(OSError):
             caller = Caller(self.env, self.tied_hosts)
-            self._pass_stops_to(caller.stop)
+            self._pass_stops_to(lambda origin: caller.stop(_for_the_script(origin)))
             return caller.run(self._planner(0), self._announce)
         return None
 
@@ -186,13 +222,16 @@ class Job:
         from trainlaunch.job.preparation import AttemptPreparation
 
         # The same on every tied host, because horovodrun gives the leader's variables to all ranks.
-        name = f"{self.link_port}-{restarts}" if len(self.tied_hosts) > 1 else None
+        job = rendezvous.short_id(self.env) if self.env.network.rendezvous else self.link_port
+        name = f"{job}-{restarts}" if len(self.tied_hosts) > 1 else None
         variables = Variables(self.env, name, restarts)
         planner = self._planner(restarts)
-        return AttemptPreparation(self.env, planner, variables, self.mask, checkpoints)
+        return AttemptPreparation(planner, variables, self.mask, checkpoints)
 
     def _planner(self, restarts: int) -> Planner:
-        return Planner(self.env, self.runner, self.parts, restarts, self._gpus, self.mask)
+        env, link = self.env, self._link
+        meet = partial(rendezvous.meet, env, link) if link and env.network.rendezvous else None
+        return Planner(env, self.runner, self.parts, restarts, self._gpus, self.mask, meet)
 
     def _announce(self, event: Event) -> None:
         self._events.append(event)
@@ -206,7 +245,12 @@ class Job:
 
     def _signalled(self, number: int) -> None:
         if signals.is_stop(number):
-            self.stop(number if number == signal.SIGINT else signal.SIGTERM)
+            self.stop(number)
+
+
+def _for_the_script(origin: int) -> int:
+    """The signal that the script gets for one that has stopped the job."""
+    return origin if origin in (signal.SIGINT, signal.SIGKILL) else int(signal.SIGTERM)
 
 
 def _other_signal(machine: RealMachine, number: int) -> None:

@@ -19,6 +19,7 @@ from trainlaunch.host.machine import RealMachine
 from trainlaunch.host.variables import Variables
 from trainlaunch.job.launch_requests import ADVANCE
 from trainlaunch.job.preparation import AttemptPreparation
+from trainlaunch.model.environment import Environment
 from trainlaunch.model.events import ActivityBegan, AttemptEnded, Event
 from trainlaunch.model.outcome import Doubt, Failure, Outcome
 from trainlaunch.model.plan import Plan, Step
@@ -28,8 +29,8 @@ from trainlaunch.system.spawning import run_beside
 class _RemotePlanner:
     """The launcher's end: stands for the caller's planner, and sends it the launch's news."""
 
-    def __init__(self, descriptor: int, host: str) -> None:
-        self._host = host
+    def __init__(self, descriptor: int, env: Environment) -> None:
+        self.env = env
         self._connection: Connection[Any, Any] = Connection(descriptor)
         self.news: queue.SimpleQueue[str | Event | Outcome] = queue.SimpleQueue()
         # A thread writes, so that a busy caller never holds up the loop.
@@ -40,7 +41,9 @@ class _RemotePlanner:
         try:
             result: Step | Plan | Failure = self._connection.recv()
         except (EOFError, OSError):
-            return Failure(self._host, "the training module has gone", doubt=Doubt.ABANDONED)
+            return Failure(
+                self.env.current_host, "the training module has gone", doubt=Doubt.ABANDONED
+            )
         return result
 
     def waiting_for(self) -> str:
@@ -69,14 +72,11 @@ class LaunchMaker:
 
     def make(self, pickled: bytes, descriptors: list[int]) -> RealMachine:
         job, request = self._job, pickle.loads(pickled)
-        hosts, planner = (
-            request.tied_hosts,
-            _RemotePlanner(descriptors[0], request.env.current_host),
-        )
         # The job watches for hangs, restarts and looks for the model, over all its launches.
         settings = request.env.settings.without_watching()
         settings = settings.replace(progress_pattern=job.env.settings.progress_pattern)
         env, own_mask = request.env.replace(settings=settings), masker(request.env)
+        hosts, planner = request.tied_hosts, _RemotePlanner(descriptors[0], env)
         key = self._next_key(hosts)
         host = Host(
             env.current_host,
@@ -121,7 +121,7 @@ class LaunchMaker:
             host,
             job.loop,
             join=join_launch,
-            prepare=lambda _: AttemptPreparation(env, planner, variables, host.mask),
+            prepare=lambda _: AttemptPreparation(planner, variables, host.mask),
             on_event=on_event,
             sampler=job.sampler,
             inheritance=request.inheritance.replace(streams=descriptors[1:]),

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Callable, Iterator, Sequence
 
 from trainlaunch.cluster.names import Resolver
+from trainlaunch.cluster.rendezvous import foreseen
 from trainlaunch.host.variables import restart_count
 from trainlaunch.model.environment import Environment
 from trainlaunch.model.errors import LaunchError
@@ -35,6 +36,8 @@ def staged_entry_point(env: Environment, code: str) -> EntryPoint:
     name, kind = _name_and_kind(env, code)
     if command := env.options.command.text():
         launch: Sequence[str] = ("/bin/bash", "-e", "-c", command)
+    elif env.conventions.runs_in_place:
+        kind, launch = entry_points.find_in_place(name, code, env.variables)
     else:
         if kind == "package" and not env.conventions.runs_packages and name.endswith(".py"):
             kind = "script"
@@ -48,6 +51,9 @@ def staged_entry_point(env: Environment, code: str) -> EntryPoint:
 def _name_and_kind(env: Environment, code: str) -> tuple[str, str]:
     if env.options.command.text():
         return "the command", "executable"
+    if env.conventions.runs_in_place:
+        is_package = env.settings.install_package and entry_points.is_package(code)
+        return str(env.program), "package" if is_package else "script"
     name = entry_points.check_name(env.program, env.code_dir, env.options.program.key)
     return name, entry_points.kind_of(name, code)
 
@@ -68,6 +74,8 @@ class Parts(Record):
     training_module: TrainingModule | None = None
     #: The process that adopts our orphans, and kills them when we exit.
     init: int | None = None
+    #: Takes the platform's signal, and gives that stop's grace unless it is ``stop_grace``.
+    grace_of: Callable[[int], float | None] | None = None
 
 
 def make_plan(
@@ -94,6 +102,8 @@ def make_plan(
 
 def preview(env: Environment, runner: Runner, parts: Parts) -> tuple[list[Command], Plan]:
     """The staging steps and the Plan. Code that is not there yet is read from a temporary copy."""
+    if env.network.rendezvous:
+        env = foreseen(env)
     if not parts.stage:
         return [], make_plan(env, runner, parts, env.code_dir)
     with contextlib.ExitStack() as stack:
@@ -117,14 +127,16 @@ def preview(env: Environment, runner: Runner, parts: Parts) -> tuple[list[Comman
 
 
 def _fetch_step(env: Environment) -> Command | None:
-    if env.options.command.text() and not env.options.source.text():
+    is_bare_command = env.options.command.text() and not env.options.source.text()
+    if is_bare_command or env.conventions.runs_in_place:
         return None
     return steps.fetch_step(env, _name_and_kind(env, env.code_dir)[0])
 
 
 def _install_steps(env: Environment, parts: Parts, code: str) -> list[Step]:
     kind = _name_and_kind(env, code)[1]
-    if parts.entry_point is staged_entry_point:
+    # What runs in place may be a program that the requirements bring.
+    if parts.entry_point is staged_entry_point and not env.conventions.runs_in_place:
         # A misspelt name should not wait for pip.
         staged_entry_point(env, code)
     installs = steps.install_steps(env, kind, env.code_dir, code)
@@ -142,8 +154,11 @@ class Planner:
         restarts: int,
         gpus: GpuWatch,
         mask: Callable[[str], str],
+        meet: Callable[[], Environment] | None = None,
     ) -> None:
-        self._env, self._runner, self._parts = env, runner, parts
+        """``meet`` waits for the other hosts of a rendezvous, and gives the job as it then is."""
+        self.env, self._host, self._meet = env, env.current_host, meet
+        self._runner, self._parts = runner, parts
         self._restarts, self._gpus, self._mask = restarts, gpus, mask
         #: The part of the job that an error now belongs to.
         self._phase = "run"
@@ -154,7 +169,7 @@ class Planner:
         try:
             return next(self._sequence)
         except BaseException as error:
-            failure = Failure.from_error(self._env.current_host, error, self._mask)
+            failure = Failure.from_error(self._host, error, self._mask)
             return failure.replace(phase=self._phase)
 
     def waiting_for(self) -> str:
@@ -164,10 +179,11 @@ class Planner:
         if self._resolver:
             self._resolver.cancel()
         if self._phase == "fetch":
-            steps.tidy(self._env.code_dir)
+            steps.tidy(self.env.code_dir)
 
     def _steps_and_plan(self) -> Iterator[Step | Plan]:
-        env = self._env
+        # First, because the last attempt's hosts may still be saving into the same folders.
+        env = self.env = self._meet() if self._meet else self.env
         if self._restarts:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(env.conventions.failure_file)
@@ -185,16 +201,17 @@ class Planner:
         yield make_plan(env, self._runner, self._parts, env.code_dir, is_restart=is_restart)
 
     def _names_to_resolve(self) -> list[str]:
-        env = self._env
+        env = self.env
         if len(env.hosts) == 1 or self._parts.training_module or not env.network.awaits_names:
             return []
         return list(filter(None, map(env.network.known_address, env.hosts)))
 
     def _stage(self) -> Iterator[Step]:
-        env = self._env
-        self._phase = "fetch"
+        env = self.env
+        if not env.conventions.runs_in_place:
+            self._phase = "fetch"
+            os.makedirs(env.code_dir, exist_ok=True)
         fetching = _fetch_step(env)
-        os.makedirs(env.code_dir, exist_ok=True)
         if fetching:
             yield Step(fetching, "fetch")
         yield from _install_steps(env, self._parts, env.code_dir)

@@ -29,6 +29,9 @@ _LONGEST_LOGGED = 4000
 class Plans(Protocol):
     """Gives an attempt's steps one by one, and last its Plan. A launch's is in another process."""
 
+    #: The job as the Plan knows it.
+    env: Environment
+
     def advance(self) -> Step | Plan | Failure: ...
 
     def waiting_for(self) -> str: ...
@@ -41,7 +44,6 @@ class AttemptPreparation:
 
     def __init__(
         self,
-        env: Environment,
         planner: Plans,
         variables: Variables,
         mask: Callable[[str], str],
@@ -50,7 +52,7 @@ class AttemptPreparation:
         """A launch has no ``checkpoints``: the job around it looks after them."""
         self._checkpoints = checkpoints
         self.variables = variables
-        self._env, self._planner, self._mask = env, planner, mask
+        self._planner, self._mask = planner, mask
         self._sequence = self._prepare()
         self._ssh: JobSsh | None = None
         self._private_dir = ""
@@ -69,9 +71,7 @@ class AttemptPreparation:
 
     def configure_ssh(self, members: Sequence[Member]) -> None:
         assert self._ssh
-        env = self._env
-        ports = {member.host: env.port_on(member.host, env.settings.ssh_port) for member in members}
-        self._ssh.write_client(members, ports, env.settings.peer_timeout or 60)
+        self._ssh.write_client(members, self._planner.env.settings.peer_timeout or 60)
 
     def close(self) -> None:
         with self._lock:
@@ -90,8 +90,8 @@ class AttemptPreparation:
             self._set_up_ssh(plan)
         yield from (Step(command, "set-up") for command in plan.steps)
         host_key = self._ssh.public_key() if self._ssh else ""
-        gpus = self._env.devices.gpus
-        yield Planned(plan, Ready(socket.gethostname(), host_key, plan.slots, gpus))
+        gpus, port = self._planner.env.devices.gpus, (plan.ssh and plan.ssh.port) or 0
+        yield Planned(plan, Ready(socket.gethostname(), host_key, plan.slots, gpus, ssh_port=port))
 
     def _log_plan(self, plan: Plan) -> None:
         for line in map(self._mask, str(plan).splitlines()):
@@ -111,5 +111,5 @@ class AttemptPreparation:
             os.mkdir(plan.ssh.directory, 0o700)
             self._private_dir = plan.ssh.directory
             if plan.ssh.port:
-                self._ssh = JobSsh(plan.ssh, self._env)
+                self._ssh = JobSsh(plan.ssh, self._planner.env)
                 self._ssh.write_server(self.variables.for_login(plan))

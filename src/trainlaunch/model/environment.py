@@ -9,7 +9,7 @@ from typing import Any, Callable, ClassVar, Mapping, Sequence
 
 from trainlaunch.model import hyperparameters as hp
 from trainlaunch.model.errors import LaunchError, suggest
-from trainlaunch.model.platform import Conventions, Network, Options, TrainingModule, Tuning
+from trainlaunch.model.platform import Conventions, Network, Options, Roster, TrainingModule, Tuning
 from trainlaunch.model.record import Record
 from trainlaunch.model.settings import Settings
 
@@ -26,11 +26,13 @@ _USUAL_FOLDERS = {
 
 @dataclass(frozen=True)
 class Devices(Record):
-    """How many processors of each kind this host has."""
+    """How many processors of each kind the job has on this host."""
 
     cpus: int = 1
     gpus: int = 0
     neurons: int = 0
+    #: The GPUs as nvidia-smi knows them, if the host has others that are not the job's.
+    gpu_ids: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -154,6 +156,20 @@ class Environment(Record):
     def port_on(self, host: str, usual: int) -> int:
         """The port to use on a host. Hosts that share a network cannot all have the usual one."""
         return self.network.port_on(self.hosts.index(host) if host in self.hosts else 0, usual)
+
+    def with_roster(self, roster: Roster, interface: str) -> Environment:
+        """The job once its hosts have met. This host is reached at that ``interface``."""
+        network, hosts = self.network, self.hosts
+        assert network.rendezvous
+        if not (network.rendezvous.has_real_names or network.shared_address or len(hosts) == 1):
+            hosts = roster.addresses
+        addresses = dict(zip((*self.hosts, *hosts), 2 * roster.addresses))
+        return self.replace(
+            current_host=hosts[self.hosts.index(self.current_host)],
+            hosts=hosts,
+            network=network.replace(addresses=addresses, roster=roster),
+            network_interface=interface,
+        )
 
     @property
     def program(self) -> str | None:

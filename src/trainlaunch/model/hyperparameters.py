@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from typing import Any
+from typing import Any, Iterable
 
 from trainlaunch.model.errors import LaunchError
 
@@ -77,3 +77,14 @@ def unpassable(text: str) -> str | None:
     if "\0" in text or (not text.isascii() and re.search("[\ud800-\udc7f\udd00-\udfff]", text)):
         return "it holds a NUL or an invalid character"
     return "it is longer than 128 KiB" if size_of(text) >= LONGEST_STRING else None
+
+
+def named_values(option: str, texts: Iterable[str], form: str) -> list[tuple[str, str]]:
+    """Splits each NAME=VALUE of a repeated option. ``form`` describes a right one."""
+    pairs = []
+    for text in texts:
+        name, equals, value = text.partition("=")
+        if not name or not equals:
+            raise LaunchError(f"{option} {text} must be {form}.")
+        pairs.append((name, value))
+    return pairs

@@ -126,6 +126,8 @@ class Outcome(Record):
     failures: Tuple[Failure, ...] = field(default=(), compare=False, repr=False)
     #: What has happened on this host.
     events: Tuple["Event", ...] = field(default=(), compare=False, repr=False)
+    #: The platform's own signal that has begun the stop on some host, or else 0.
+    stop_origin: int = field(default=0, compare=False, repr=False)
 
     @property
     def succeeded(self) -> bool:

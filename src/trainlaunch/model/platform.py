@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, Mapping, Sequence
+from typing import Any, Mapping, Sequence, Tuple
 
 from trainlaunch.model.errors import LaunchError, setting_key
 from trainlaunch.model.hyperparameters import to_integer
@@ -63,11 +63,36 @@ class TrainingModule(Record):
 
 
 @dataclass(frozen=True)
+class Rendezvous(Record):
+    """How hosts find each other where other jobs use the same network and the same machines.
+
+    All of them join the leader before any gets ready, and it then tells them the ``Roster``.
+    """
+
+    #: The same on all of the job's hosts, and different from that of any job beside it.
+    job_id: str
+    #: Whether scripts may be given the hosts' names. If not, they know each host by its address.
+    has_real_names: bool = False
+    #: Whether a host that has ended is started again, and may call the leader of an old attempt.
+    replaces_hosts: bool = False
+    #: If given, a job with no secret draws one. See ``cluster/vouchers.py``.
+    voucher_dir: str = ""
+
+
+@dataclass(frozen=True)
+class Roster(Record):
+    """For each host, in order: its address, and what it adds to the usual ports."""
+
+    addresses: Tuple[str, ...]
+    port_shifts: Tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Network(Record):
     """How hosts reach each other. By default, each has a name that resolves."""
 
     #: For each host that is reached otherwise: its address, or None if nobody knows it. Only the
-    #: leader's must be known. A host with none joins by the job's secret.
+    #: leader's must be known. Without a ``rendezvous``, a host with none needs the job's secret.
     addresses: Mapping[str, str | None] = field(default_factory=dict)
     #: Whether to wait, before the script starts, until the known hosts' names resolve.
     awaits_names: bool = True
@@ -77,6 +102,9 @@ class Network(Record):
     shared_dir: str = ""
     #: Is then added to every port, so that several jobs can run at once.
     port_shift: int = 0
+    rendezvous: Rendezvous | None = None
+    #: The result of that, once the hosts have met.
+    roster: Roster | None = None
 
     def known_address(self, host: str) -> str | None:
         return self.shared_address or self.addresses.get(host, host)
@@ -90,6 +118,8 @@ class Network(Record):
         )
 
     def port_on(self, host_index: int, usual: int) -> int:
+        if self.roster:
+            return usual + self.roster.port_shifts[host_index]
         shift = self.port_shift + _PORT_STRIDE * host_index if self.shared_address else 0
         return usual + shift
 
@@ -104,6 +134,10 @@ class Conventions(Record):
     longest_reason: int = LONGEST_REASON
     #: Whether a script beside a setup.py runs as a module of that package.
     runs_packages: bool = True
+    #: Whether the entry point runs where it is, as a shell would find it, and nothing is fetched.
+    runs_in_place: bool = False
+    #: Whether PyTorch's ranks start without torchrun even at first, unless that has options.
+    skips_torchrun: bool = False
     #: Whether a job that saves no model deserves a warning.
     expects_model: bool = False
     #: Where installs keep their downloads, if that folder exists.

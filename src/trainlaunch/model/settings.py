@@ -162,6 +162,7 @@ class Settings(Record):
     fail_pattern: str = _setting("", _pattern)
     quiet_notice: float = _setting(300, _seconds)
     max_restarts: int = _setting(0, _count)
+    max_requeues: int = _setting(10, _count)
     restart_on_hang: bool = _setting(False, to_switch)
     autosave: bool = _setting(False, to_switch)
     check_checkpoints: bool = _setting(True, to_switch)

@@ -30,7 +30,7 @@ class Platform:
     name: ClassVar[str]
     #: The signals by which it stops a job. The script gets SIGINT as it is, and else SIGTERM.
     #: SIGHUP, SIGUSR1 and SIGUSR2 may be among them. Otherwise ``train`` only logs those.
-    stop_signals: ClassVar[Sequence[int]] = (signal.SIGTERM, signal.SIGINT)
+    stop_signals: Sequence[int] = (signal.SIGTERM, signal.SIGINT)
     distributions: ClassVar[Mapping[str, str]] = DISTRIBUTIONS
 
     def __init__(self, variables: Mapping[str, str], *, is_launcher: bool = False) -> None:
@@ -77,6 +77,13 @@ class Platform:
     def with_script_inputs(self, env: Environment) -> Environment:
         """Fills in ``arguments`` and ``script_variables``, if a runner may have changed the job."""
         return env
+
+    def grace_finder(self, env: Environment) -> Callable[[int], float | None] | None:
+        """If stops differ in their grace: a function from a stop's signal to its seconds.
+
+        That is called in a thread when the stop comes, and may give None for ``stop_grace``.
+        """
+        return None
 
     def finish(self, outcome: Outcome, host: str, mask: Callable[[str], str]) -> int:
         """Records the result on this host, and gives the status with which ``train`` exits.

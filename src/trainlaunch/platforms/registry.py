@@ -7,6 +7,7 @@ from typing import Mapping
 
 from trainlaunch.model.environment import Environment
 from trainlaunch.platforms.base import Platform
+from trainlaunch.platforms.run import RUN_VARIABLE
 from trainlaunch.platforms.sagemaker.platform import SageMaker
 from trainlaunch.runners.base import Runner
 
@@ -16,15 +17,33 @@ __all__ = ["PLATFORMS", "Environment", "choose_runner", "detect", "platform_of"]
 PLATFORMS: list[type[Platform]] = [SageMaker]
 
 
+def is_train_run(variables: Mapping[str, str]) -> bool:
+    """Whether a process with these variables belongs to a job of ``train run``."""
+    return RUN_VARIABLE in variables or f"{RUN_VARIABLE}_FILE" in variables
+
+
+def _candidates(variables: Mapping[str, str]) -> list[type[Platform]]:
+    """``train run`` has platforms of its own, which no other job need load."""
+    if not is_train_run(variables):
+        return PLATFORMS
+    from trainlaunch.platforms.run.hosts import PlainHosts
+    from trainlaunch.platforms.run.kubernetes import Kubernetes
+    from trainlaunch.platforms.run.slurm import Slurm
+
+    # Slurm may itself run in pods.
+    return [Slurm, Kubernetes, PlainHosts]
+
+
 def detect(variables: Mapping[str, str], *, is_launcher: bool = False) -> Platform:
     """The platform on which a process with these variables runs."""
-    kind = next(kind for kind in PLATFORMS if kind.is_present(variables))
+    kind = next(kind for kind in _candidates(variables) if kind.is_present(variables))
     return kind(variables, is_launcher=is_launcher)
 
 
 def platform_of(env: Environment) -> Platform:
     """The platform that has loaded an Environment."""
-    kind = next((kind for kind in PLATFORMS if kind.name == env.platform), Platform)
+    kinds = _candidates(env.variables)
+    kind = next((kind for kind in kinds if kind.name == env.platform), Platform)
     return kind(env.variables)
 
 

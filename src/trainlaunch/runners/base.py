@@ -73,7 +73,7 @@ class Runner:
 
     #: For a built-in runner: the value of the setting ``distribution`` that chooses it.
     name: ClassVar[str] = ""
-    #: The ports that it may open, which ``train local`` keeps free.
+    #: The ports that it may open. Where hosts or jobs share a machine, they are kept free.
     ports: ClassVar[Sequence[int]] = ()
 
     def check(self, env: Environment) -> Readiness:
@@ -83,6 +83,10 @@ class Runner:
     def tied_hosts(self, env: Environment) -> Sequence[str]:
         """The hosts that start together and fail together, leader first."""
         return ()
+
+    def hands_out_keys(self, env: Environment) -> bool:
+        """Whether one of several tied hosts gives another the means to run commands on it."""
+        return False
 
     def processes_here(self, env: Environment) -> int:
         """How many times the script is started on this host, for the log's first line."""
@@ -135,6 +139,9 @@ class WrappingRunner(Runner):
 
     def tied_hosts(self, env: Environment) -> Sequence[str]:
         return self.inner.tied_hosts(env)
+
+    def hands_out_keys(self, env: Environment) -> bool:
+        return self.inner.hands_out_keys(env)
 
     def processes_here(self, env: Environment) -> int:
         return self.inner.processes_here(env)

@@ -20,6 +20,9 @@ class LeaderRunner(DistributedRunner):
     def check(self, env: Environment) -> Readiness:
         return Readiness(missing_for_ssh(env.variables))
 
+    def hands_out_keys(self, env: Environment) -> bool:
+        return True
+
     def processes_here(self, env: Environment) -> int:
         return int(env.is_leader)
 

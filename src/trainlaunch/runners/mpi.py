@@ -31,6 +31,9 @@ class MPIRunner(DistributedRunner):
     def check(self, env: Environment) -> Readiness:
         return check_mpi(env)
 
+    def hands_out_keys(self, env: Environment) -> bool:
+        return not probes.is_one_machine(env)
+
     def processes_here(self, env: Environment) -> int:
         per_host = ranks.processes_per_host(env)
         before = env.distribution_hosts.index(env.current_host) * per_host
@@ -77,7 +80,11 @@ class MPIRunner(DistributedRunner):
             tag=env.tuning.mpi_tag,
         )
         remedy = None if facts.hostname_library else _hostname_remedy()
-        port = None if probes.is_one_machine(env) else env.settings.ssh_port
+        port = (
+            None
+            if probes.is_one_machine(env)
+            else env.port_on(env.current_host, env.settings.ssh_port)
+        )
         ports = {"sshd": port} if port and not env.is_leader else {}
         return Plan(
             ranks=planned,

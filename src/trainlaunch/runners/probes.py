@@ -54,10 +54,10 @@ def probe_remote(env: Environment, *programs: str) -> Facts:
 
 def probe_hostname(env: Environment, *programs: str) -> Facts:
     misnamed = socket.gethostname() != env.current_host
-    if misnamed and is_bundle() and not _hostname_library():
+    if misnamed and is_bundle() and not preloadable("hostname"):
         _build_hostname_library(env)
     facts = probe_host(env, *programs)
-    return facts.replace(misnamed=misnamed, hostname_library=_hostname_library())
+    return facts.replace(misnamed=misnamed, hostname_library=preloadable("hostname"))
 
 
 def hostname_variables(
@@ -72,11 +72,12 @@ def hostname_variables(
     return {"LD_PRELOAD": libraries, "TRAINLAUNCH_HOSTNAME": env.current_host}
 
 
-def _hostname_library() -> str:
+def preloadable(library: str) -> str:
+    """The path of one of the libraries in ``inject/``. Empty if it has not been built."""
     for name in os.listdir(inject.DIRECTORY):
         path = os.path.join(inject.DIRECTORY, name)
         # LD_PRELOAD splits at spaces and colons.
-        if name.startswith("hostname.") and name.endswith(".so") and not re.search("[ :]", path):
+        if name.startswith(f"{library}.") and name.endswith(".so") and not re.search("[ :]", path):
             return path
     return ""
 

@@ -41,6 +41,9 @@ class RayRunner(DistributedRunner):
     def check(self, env: Environment) -> Readiness:
         return Readiness([] if find_program("ray", env.variables) else [pip_line("ray")])
 
+    def hands_out_keys(self, env: Environment) -> bool:
+        return True
+
     def processes_here(self, env: Environment) -> int:
         return int(env.is_leader)
 
@@ -67,8 +70,11 @@ class RayRunner(DistributedRunner):
             }
         )
         argv = [facts.programs["ray"], "start", "--block", f"--node-name={env.current_host}"]
-        if env.network.shared_dir:
-            # Hosts that share a machine cannot all have the usual ports.
+        if env.network.rendezvous:
+            # Ray would count all that the machine has.
+            argv.append(f"--num-cpus={env.devices.cpus}")
+        if env.network.shared_dir or env.network.rendezvous:
+            # Hosts or jobs that share a machine cannot all have the usual ports.
             argv += [
                 "--min-worker-port=0",
                 "--max-worker-port=0",

@@ -79,8 +79,9 @@ class TorchRunner(DistributedRunner):
         is_alike = len(types) <= 1 and "nproc_per_node" not in given
         slots = ranks.processes_per_host(env) if is_alike else None
         is_tuned = words or planned.engine_works_on or any(n.startswith("PET_") for n in variables)
-        if facts.is_restart and slots and not is_tuned:
-            return Plan(_workers(env, command, slots, facts), slots=slots)
+        if (facts.is_restart or env.conventions.skips_torchrun) and slots and not is_tuned:
+            ports = {"MASTER_PORT": int(port)} if opens else {}
+            return Plan(_workers(env, command, slots, facts), ports=ports, slots=slots)
         return Plan(ranks=planned, ports={"torchrun": int(port)} if opens else {}, slots=slots)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import importlib.util
 import os
 import re
 import sys
@@ -10,10 +11,11 @@ import unicodedata
 from codecs import BOM_UTF8
 from importlib.machinery import PathFinder
 from itertools import islice
-from typing import Any
+from typing import Any, Mapping
 
 from trainlaunch import inject
 from trainlaunch.model.errors import LaunchError
+from trainlaunch.system.programs import find_program
 
 _FILES_LISTED = 12
 
@@ -85,6 +87,35 @@ def launch_arguments(name: str, kind: str, directory: str) -> tuple[str, ...]:
     return _executable(name, path)
 
 
+def find_in_place(
+    name: str, directory: str, variables: Mapping[str, str]
+) -> tuple[str, tuple[str, ...]]:
+    """The kind and the command of a file anywhere, a module, or a program on PATH."""
+    name = _as_saved(name, directory)
+    path, module = os.path.join(directory, name), (sys.executable, "-m", module_name(name))
+    if os.path.isfile(path):
+        if not name.endswith(".py"):
+            return "executable", _executable(name, path)
+        is_inside = not (os.path.isabs(name) or name.startswith(".."))
+        inside = os.path.normpath(name)
+        if is_inside and _runs_as_module(inside, "script", directory):
+            return "script", (sys.executable, "-m", module_name(inside))
+        return "script", (sys.executable, "--", name)
+    if is_there(name, directory):
+        return "module", (sys.executable, "--", name) if "/" in name else module
+    if "/" not in name:
+        if program := find_program(name, variables):
+            return "executable", (program,)
+        top = name.partition(".")[0]
+        if top and not name.endswith((".py", ".sh")) and importlib.util.find_spec(top):
+            return "module", module
+    folder, file = os.path.split(path)
+    nearest = difflib.get_close_matches(file, os.listdir(folder) if os.path.isdir(folder) else [])
+    remedy = f"Did you mean {nearest[0]}?" if nearest else "Every host needs it at that path."
+    elsewhere = "" if "/" in name else ", and no program or module is named so"
+    raise LaunchError(f"There is no file {path}{elsewhere}. {remedy}")
+
+
 def _may_be_installed(name: str, directory: str) -> bool:
     """A file name that is nowhere in the code is a mistake. A module may be a requirement's."""
     if not name.endswith(".py"):
@@ -128,15 +159,15 @@ def _imports_relatively(path: str) -> bool:
 
 
 def _executable(name: str, path: str) -> tuple[str, ...]:
-    runnable = os.access(path, os.X_OK)
+    runnable, spelt = os.access(path, os.X_OK), os.path.join(".", name)
     if not os.access(path, os.R_OK):
         if runnable:
-            return (f"./{name}",)
+            return (spelt,)
         raise LaunchError(f"User {os.geteuid()} may not read {path}. Run: chmod a+rx on it.")
     with open(path, "rb") as file:
         start = file.read(1 << 16)
     if start.startswith(b"\x7fELF"):
-        return (f"./{name}",) if runnable else (*inject.MENDER, f"./{name}")
+        return (spelt,) if runnable else (*inject.MENDER, spelt)
     first_line = start.replace(BOM_UTF8, b"", 1).partition(b"\n")[0]
     interpreter = os.fsdecode(first_line[2:]).split() if first_line.startswith(b"#!") else []
     if interpreter and not os.path.exists(interpreter[0]):
@@ -145,8 +176,8 @@ def _executable(name: str, path: str) -> tuple[str, ...]:
             "Install it, or change that line."
         )
     if (interpreter and not runnable) or start.startswith(BOM_UTF8) or b"\r\n" in start:
-        return (*inject.MENDER, f"./{name}")
-    return (f"./{name}",) if interpreter else ("/bin/sh", f"./{name}")
+        return (*inject.MENDER, spelt)
+    return (spelt,) if interpreter else ("/bin/sh", spelt)
 
 
 def _missing(name: str, directory: str) -> LaunchError:

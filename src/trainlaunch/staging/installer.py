@@ -6,6 +6,7 @@ Usage: installer (requirements | package | optional-package) REQUIREMENTS_FILE C
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import logging
 import os
 import re
@@ -21,6 +22,7 @@ from trainlaunch.model.errors import LaunchError, setting_key
 from trainlaunch.model.outcome import exit_code
 from trainlaunch.staging import bytecode, codeartifact
 from trainlaunch.staging.entry_points import read_pyproject
+from trainlaunch.staging.steps import TURNS_VARIABLE
 from trainlaunch.staging.uv import uv_install
 from trainlaunch.system.logs import log_to_stderr
 from trainlaunch.system.programs import is_installed
@@ -97,6 +99,8 @@ def main(target: str, requirements: str, cache: str, directory: str) -> int:
     os.chdir(directory)
     before = bytecode.installed()
     with contextlib.ExitStack() as stack:
+        if TURNS_VARIABLE in os.environ:
+            _await_turn()
         variables = {**_defaults(cache), **os.environ}
         if arn := variables.get("CA_REPOSITORY_ARN"):
             variables.update(stack.enter_context(codeartifact.logged_in(arn)))
@@ -119,6 +123,15 @@ def main(target: str, requirements: str, cache: str, directory: str) -> int:
             cause, hint_for(f"{cause}\n{installer.errors[-2000:]}", Situation(), INSTALL_HINTS)
         )
     return status
+
+
+def _await_turn() -> None:
+    """Locks the place of the install until we exit. Two pips there would undo each other's work."""
+    for folder in (sys.prefix, os.path.expanduser("~")):
+        with contextlib.suppress(OSError):
+            path = os.path.join(folder, ".trainlaunch-install.lock")
+            fcntl.flock(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), fcntl.LOCK_EX)
+            return
 
 
 def _install_package(installer: Installer, pins: list[str], *, optional: bool) -> int:

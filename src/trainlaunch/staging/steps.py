@@ -17,6 +17,8 @@ log = logging.getLogger("trainlaunch")
 REQUIREMENTS = "requirements.txt"
 #: Set by ``train local``, whose hosts may have no network.
 INSTALLED_VARIABLE = "TRAINLAUNCH_INSTALLED"
+#: Tells the installer that other hosts may be installing into the same Python.
+TURNS_VARIABLE = "TRAINLAUNCH_TAKE_TURNS"
 
 
 def fetch_step(env: Environment, name: str) -> Command | None:
@@ -59,11 +61,12 @@ def install_steps(
         return {}
     requirements = _requirements(env.settings.requirements, copy or directory)
     cache = env.conventions.cache_dir
+    turns = {TURNS_VARIABLE: "1"} if env.conventions.runs_in_place else {}
 
     def step(what: str, target: str) -> Command:
         argv = (sys.executable, "-m", "trainlaunch.staging.installer", target, requirements, cache)
         # Not the code directory, whose modules could shadow the installer's own.
-        return Command(f"installing {what}", (*argv, directory), cwd="/", signal_group=True)
+        return Command(f"installing {what}", (*argv, directory), turns, "/", signal_group=True)
 
     steps = {"requirements": step(requirements, "requirements")} if requirements else {}
     if kind == "package" and env.settings.install_package:

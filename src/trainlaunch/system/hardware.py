@@ -1,9 +1,10 @@
-"""What nvidia-smi says of the GPUs, and the container's cgroup of its memory."""
+"""What nvidia-smi says of the GPUs, and the container's cgroup of its memory and CPUs."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import os
 import re
 import time
@@ -43,9 +44,26 @@ def count_gpus(variables: Mapping[str, str], timeout: float) -> int:
     return sum(line.startswith("GPU ") for line in (listing or "").splitlines())
 
 
-def read_gpus(variables: Mapping[str, str], timeout: float) -> list[Gpu]:
-    """Reads every GPU. The list is empty if nvidia-smi gives no answer."""
-    return _parse(probe(_QUERY, variables, timeout))
+def visible_gpus(listed: str, count: int) -> tuple[str, ...]:
+    """The entries of a CUDA_VISIBLE_DEVICES that CUDA would use, on a host with that many GPUs."""
+    visible: list[str] = []
+    for entry in map(str.strip, listed.split(",")):
+        exists = int(entry) < count if entry.isdecimal() else entry.startswith(("GPU-", "MIG-"))
+        if not (count and exists):
+            break
+        if entry in visible:
+            return ()
+        visible.append(entry)
+    return tuple(visible)
+
+
+def read_gpus(variables: Mapping[str, str], timeout: float, ids: Sequence[str] = ()) -> list[Gpu]:
+    """Reads those GPUs, or else all. The list is empty if nvidia-smi gives no answer."""
+    return _parse(probe(_query(ids), variables, timeout))
+
+
+def _query(ids: Sequence[str]) -> Sequence[str]:
+    return (*_QUERY, f"--id={','.join(ids)}") if ids else _QUERY
 
 
 def _ask(argv: Sequence[str], variables: Mapping[str, str], timeout: float) -> str | None:
@@ -70,12 +88,14 @@ def _parse(listing: str | None) -> list[Gpu]:
 class GpuWatch:
     """Compares the GPUs before a restart with how they were at the start."""
 
-    def __init__(self, variables: Mapping[str, str], timeout: float) -> None:
-        self._variables, self._timeout = variables, timeout
+    def __init__(
+        self, variables: Mapping[str, str], timeout: float, ids: Sequence[str] = ()
+    ) -> None:
+        self._variables, self._timeout, self._query = variables, timeout, _query(ids)
         self._at_start: list[Gpu] = []
 
     def note_start(self) -> None:
-        self._at_start = _parse(_ask(_QUERY, self._variables, self._timeout))
+        self._at_start = _parse(_ask(self._query, self._variables, self._timeout))
 
     def wait_until_free(self) -> None:
         """The driver frees a killed process's memory late. Raises LaunchError for a broken GPU."""
@@ -93,7 +113,7 @@ class GpuWatch:
             time.sleep(0.2)
 
     def _held(self) -> list[str]:
-        gpus = _parse(_ask(_QUERY, self._variables, self._timeout))
+        gpus = _parse(_ask(self._query, self._variables, self._timeout))
         _check_health(self._at_start, gpus)
         return [
             str(index)
@@ -129,15 +149,25 @@ def memory_limit(root: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgr
     return min([machine, *(int(text) for text in texts if text.strip().isdecimal())])
 
 
+def usable_cpus(root: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgroup") -> int:
+    """How many CPUs this process may keep busy, by its affinity and its cgroup's quota."""
+    quotas = _cgroup_files(root, membership, "cpu.cfs_quota_us", "cpu.max")
+    periods = _cgroup_files(root, membership, "cpu.cfs_period_us", "cpu.max")
+    # Version 2 has both numbers in one file.
+    pairs = ((quota.split()[0], period.split()[-1]) for quota, period in zip(quotas, periods))
+    shares = [math.ceil(int(quota) / int(period)) for quota, period in pairs if quota.isdecimal()]
+    return min([len(os.sched_getaffinity(0)), *shares])
+
+
 def _cgroup_files(root: str, membership: str, version_1: str, version_2: str) -> Iterator[str]:
-    candidates = []
+    candidates, controller = [], version_1.partition(".")[0]
     with contextlib.suppress(OSError), open(membership) as file:
         for line in file:
             _, controllers, path = line.rstrip("\n").split(":", 2)
             # In a container the cgroup itself is usually mounted at the root.
             for folder in (path, ""):
-                if "memory" in controllers.split(","):
-                    candidates.append(f"{root}/memory{folder}/{version_1}")
+                if controller in controllers.split(","):
+                    candidates.append(f"{root}/{controller}{folder}/{version_1}")
                 elif not controllers:
                     candidates.append(f"{root}{folder}/{version_2}")
     for candidate in candidates:

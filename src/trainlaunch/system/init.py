@@ -16,7 +16,7 @@ from typing import Callable, NoReturn
 from trainlaunch.system import signals
 
 _PR_SET_CHILD_SUBREAPER = 36
-_WATCHED = {*signals.USUAL_STOPS, *signals.OTHERS, signals.INSPECT, signal.SIGCHLD}
+_WATCHED = {*signals.USUAL_STOPS, *signals.OTHERS, signals.RESIZE, signals.INSPECT, signal.SIGCHLD}
 # A process stuck in a device driver cannot be killed, and must not hold the job open.
 _SWEEP_SECONDS = 2
 

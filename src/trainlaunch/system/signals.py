@@ -15,6 +15,8 @@ from typing import Callable, Iterator, Sequence
 USUAL_STOPS = (signal.SIGTERM, signal.SIGINT)
 #: A platform may stop a job by these too. Otherwise they are logged, and do nothing.
 OTHERS = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+#: It may also stop a job by this, which otherwise tells only of a terminal's new size.
+RESIZE = signal.SIGWINCH
 #: Asks for the ranks' stacks.
 INSPECT = signal.SIGQUIT
 _ECHO_SECONDS = 1
@@ -30,14 +32,16 @@ def install() -> None:
     """Handles the usual stops."""
     for number in USUAL_STOPS:
         signal.signal(number, _handle)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, set(signal.valid_signals()) - {*OTHERS, INSPECT})
+    signal.pthread_sigmask(
+        signal.SIG_UNBLOCK, set(signal.valid_signals()) - {*OTHERS, RESIZE, INSPECT}
+    )
 
 
 def install_all(stops: Sequence[int]) -> None:
     """Handles the other signals too, once the platform has said which of all are stops."""
     global _stops
     _stops = stops
-    for number in (*OTHERS, INSPECT):
+    for number in {*OTHERS, INSPECT, *stops}:
         # A script must still inherit what nohup has set.
         if signal.getsignal(number) != signal.SIG_IGN or number in (*stops, INSPECT):
             signal.signal(number, _handle)

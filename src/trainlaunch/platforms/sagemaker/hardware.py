@@ -50,7 +50,7 @@ def detect_devices(instance_type: str, variables: Mapping[str, str], timeout: fl
     known = variables.get("SM_NUM_GPUS", ""), variables.get("SM_NUM_NEURONS", "")
     if JOB_VARIABLE in variables and all(count.isdecimal() for count in known):
         # A script is asking, and its launcher has already probed.
-        return Devices(cpus, *map(int, known))
+        return Devices(cpus, int(known[0]), int(known[1]))
     return Devices(
         cpus, count_gpus(variables, timeout), count_neurons(instance_type, variables, timeout)
     )

@@ -9,14 +9,13 @@ from dataclasses import dataclass
 from typing import Iterable, Mapping, Sequence
 
 from trainlaunch.model.errors import LaunchError, setting_key, suggest
-from trainlaunch.model.hyperparameters import unpassable
+from trainlaunch.model.hyperparameters import named_values, unpassable
 from trainlaunch.model.record import Record
 from trainlaunch.model.settings import Settings
 from trainlaunch.platforms.base import MOST_LOCAL_HOSTS
-from trainlaunch.platforms.sagemaker import driver_files
+from trainlaunch.platforms.sagemaker import command_line, driver_files
 from trainlaunch.platforms.sagemaker.takeover import OWN_INTERFACES_VARIABLE
 from trainlaunch.platforms.sagemaker.toolkit import KEYS, SWITCHES, load_settings
-from trainlaunch.tools.local import command_line
 from trainlaunch.tools.local.job import GroupSize, Input, LocalJob, is_channel_name, scaled
 from trainlaunch.tools.local.metrics import Metric
 from trainlaunch.tools.local.replay import load_job
@@ -56,7 +55,7 @@ def read_request(options: argparse.Namespace, script_arguments: Sequence[str]) -
     hyperparameters = _with_distribution(job.hyperparameters, options, is_model_trainers)
     settings = {
         setting_key(name.replace("-", "_")): value
-        for name, value in _pairs("--set", options.set, "NAME=VALUE, such as hang_timeout=60")
+        for name, value in named_values("--set", options.set, "NAME=VALUE, such as hang_timeout=60")
     }
     pairs, pasted = command_line.read(script_arguments, {**hyperparameters, **settings})
     if pasted and setting_key("args") in settings:
@@ -67,7 +66,7 @@ def read_request(options: argparse.Namespace, script_arguments: Sequence[str]) -
             "are, whatever %s say",
             ", ".join(_ABOUT_ARGUMENTS),
         )
-    variables = dict(_pairs("--env", options.env, "NAME=VALUE, such as NCCL_DEBUG=INFO"))
+    variables = dict(named_values("--env", options.env, "NAME=VALUE, such as NCCL_DEBUG=INFO"))
     if "NCCL_SOCKET_IFNAME" in variables:
         variables[OWN_INTERFACES_VARIABLE] = "1"
     job = job.replace(
@@ -99,16 +98,6 @@ def _is_model_trainers(job: LocalJob, options: argparse.Namespace) -> bool:
             options.distribution,
         )
     return sdk == "3"
-
-
-def _pairs(option: str, texts: Iterable[str], form: str) -> list[tuple[str, str]]:
-    pairs = []
-    for text in texts:
-        name, equals, value = text.partition("=")
-        if not name or not equals:
-            raise LaunchError(f"{option} {text} must be {form}.")
-        pairs.append((name, value))
-    return pairs
 
 
 def _known(option: str, name: str, names: Iterable[str], kind: str) -> str:
@@ -154,7 +143,7 @@ def _with_distribution(
 def _channels(job: LocalJob, options: argparse.Namespace) -> dict[str, Input]:
     channels = dict(job.channels)
     form = "NAME=PATH, such as train=./data or train=s3://bucket/data"
-    for name, location in _pairs("--channel", options.channel, form):
+    for name, location in named_values("--channel", options.channel, form):
         if not is_channel_name(name) or not location:
             raise LaunchError(f"--channel {name}={location} must be {form}.")
         if options.job and name not in job.channels:
@@ -162,7 +151,7 @@ def _channels(job: LocalJob, options: argparse.Namespace) -> dict[str, Input]:
             log.warning("The job has no channel %s, so that is added. It has: %s", name, known)
         channels[name] = _relocated(channels.get(name, Input(name, "")), location)
     form = "NAME=WORD,..., such as train=Pipe,ShardedByS3Key"
-    for name, words in _pairs("--channel-config", options.channel_config, form):
+    for name, words in named_values("--channel-config", options.channel_config, form):
         _known("--channel-config", name, channels, "channel")
         for word in words.split(","):
             channels[name] = _configured(channels[name], word.strip())
@@ -204,7 +193,7 @@ def _configured(channel: Input, word: str) -> Input:
 
 def with_metrics(own: Iterable[Metric], given: Iterable[str]) -> tuple[Metric, ...]:
     """A job's own metrics, and those of ``--metric``, which replace any of the same name."""
-    pairs = dict(_pairs("--metric", given, r"NAME=REGEX, such as 'loss=loss: (\S+)'"))
+    pairs = dict(named_values("--metric", given, r"NAME=REGEX, such as 'loss=loss: (\S+)'"))
     added = [Metric.from_api({"Name": name, "Regex": regex}) for name, regex in pairs.items()]
     return (*(metric for metric in own if metric.name not in pairs), *added)
 
