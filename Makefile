@@ -8,8 +8,11 @@ TOX = $(TRAINLAUNCH_CACHE)/runner/bin/tox
 ENVS = $(TRAINLAUNCH_CACHE)/tox
 
 MPI_PACKAGES = iproute2 openmpi-bin openssh-client openssh-server python3-venv util-linux
-# For the library that corrects a shared hostname.
+# For the two libraries that are preloaded into jobs.
 BUILD_PACKAGES = gcc python3-dev
+# Slurm's own are only unpacked, so that no service is installed. The libraries are what they need.
+SLURM_PACKAGES = liblua5.1-0 libmunge2 munge slurm-client slurm-wlm-basic-plugins slurmctld slurmd
+SLURM_LIBRARIES = libhwloc15 libnuma1 libreadline8
 IMAGE_PACKAGES = buildah iptables mmdebstrap netavark podman runc
 SUITE_PACKAGE = libpython$(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')-testsuite
 BROWSER_PACKAGES = chromium-headless-shell fonts-dejavu-core
@@ -43,6 +46,7 @@ test-smoke: frameworks-setup
 	PYTEST_ADDOPTS="-m smoke" $(TOX) -e $(FRAMEWORKS)
 
 test-all: test frameworks-setup
+	@scripts/install-kubernetes
 	@scripts/install-packages $(IMAGE_PACKAGES)
 	@$(PYTHON) -c 'import test.test_atexit' 2> /dev/null || scripts/install-packages $(SUITE_PACKAGE)
 	$(TOX) -e stock,report,$(FRAMEWORKS),$(OTHERS)
@@ -72,12 +76,14 @@ benchmarks: test-setup
 	$(ENVS)/torch/bin/python benchmarks/ddp_steps.py
 	$(ENVS)/torch/bin/python benchmarks/interrupted.py
 	$(ENVS)/torch/bin/python benchmarks/autosave_steps.py
+	$(ENVS)/torch/bin/python benchmarks/on_slurm.py
 
 check-setup: $(TOX)
 	@scripts/install-packages $(MPI_PACKAGES) $(BUILD_PACKAGES)
 
 test-setup: check-setup
-	@scripts/install-packages git openssl slirp4netns
+	@scripts/install-packages git openssl slirp4netns $(SLURM_LIBRARIES)
+	@scripts/unpack-packages slurm $(SLURM_PACKAGES)
 	@scripts/install-programs
 
 frameworks-setup: test-setup

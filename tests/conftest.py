@@ -7,13 +7,15 @@ from pathlib import Path
 import pytest
 
 pytest.register_assert_rewrite(
-    "harness", "interruptions", "service", "simulation", "syncing", "training"
+    "harness", "interruptions", "running", "service", "simulation", "slurm", "syncing", "training"
 )
 
 import descriptions  # noqa: E402
 import submitting  # noqa: E402
 from harness import CACHE, ORIGINAL, ROOT, ClusterJob, SoloJob, mpi_variables  # noqa: E402
+from running import Machines  # noqa: E402
 from service import ServiceJob  # noqa: E402
+from slurm import SLURM, SlurmCluster  # noqa: E402
 from trainlaunch.platforms.sagemaker.platform import SageMaker  # noqa: E402
 
 with contextlib.suppress(ImportError):
@@ -88,6 +90,23 @@ def solo(tmp_path):
 @pytest.fixture
 def cluster(tmp_path):
     yield from _factory(ClusterJob, tmp_path)
+
+
+@pytest.fixture
+def machines(request, tmp_path):
+    """Plain hosts that share tmp_path. An indirect parameter is their number."""
+    with contextlib.closing(Machines(tmp_path, getattr(request, "param", 2))) as made:
+        yield made
+
+
+@pytest.fixture
+def slurm(request, tmp_path, root):
+    """A cluster that shares tmp_path. An indirect parameter is a dict of its options."""
+    require(SLURM / "usr/sbin/slurmctld-wlm")
+    with SlurmCluster(tmp_path, **getattr(request, "param", {})) as cluster:
+        yield cluster
+        # pytest shows this only for a test that has failed.
+        print(cluster.logs)
 
 
 @pytest.fixture(scope="session")

@@ -5,13 +5,14 @@ import hashlib
 import http.server
 import json
 import os
+import subprocess
 import threading
 from base64 import b64encode
 
 import psutil
 import pytest
 
-from harness import write_files
+from harness import PATIENCE, base_variables, write_files
 from wheels import BUILD_SYSTEM, PROJECT, USES_TINY, WHEEL, wheel_bytes
 
 pytestmark = pytest.mark.oldest_python
@@ -220,3 +221,31 @@ def test_what_only_pip_accepts_or_does(solo, image, tmp_path):
         "uv.toml": 'required-version = "==0.1"',
     }
     assert image(solo(fussy), retried=True).status == 0
+
+
+def test_hosts_of_train_run_install_on_request_and_take_turns(image, tmp_path):
+    """Two builds at once would fail. The requirements bring the program."""
+    build = """
+        import os, time, setuptools
+        os.mkdir("building")
+        time.sleep(0.3)
+        os.rmdir("building")
+        setuptools.setup(name="mine", py_modules=[])
+    """
+    write_files(tmp_path / "code", {"setup.py": build, "requirements.txt": "tiny"})
+    python = tmp_path / "venv/bin/python"
+    words = "-m trainlaunch run tiny --distribution direct --hosts 2 --leader localhost"
+    asked = "--set requirements=requirements.txt --set install_package=true --host-index"
+    variables = {
+        **base_variables(python),
+        "PIP_CONFIG_FILE": str(tmp_path / "pip.conf"),
+        "HOME": str(tmp_path),
+    }
+    hosts = [
+        subprocess.Popen(
+            [python, *words.split(), *asked.split(), index], env=variables, cwd=tmp_path / "code"
+        )
+        for index in "01"
+    ]
+    assert [host.wait(PATIENCE) for host in hosts] == [0, 0]
+    assert list(image.packages.glob("mine-*"))

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+import time
 from pathlib import Path
 
 import psutil
@@ -96,6 +97,15 @@ def write_files(directory, files):
 
 def settings(**values):
     return {f"sagemaker_launcher_{name}": value for name, value in values.items()}
+
+
+def poll(attempt, describe):
+    """The first true result of attempt(), for a change that sends no event."""
+    deadline = time.monotonic() + PATIENCE
+    while not (result := attempt()):
+        assert time.monotonic() < deadline, describe()
+        time.sleep(0.05)
+    return result
 
 
 def is_gone(pid):

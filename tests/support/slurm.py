@@ -14,12 +14,11 @@ import stat
 import subprocess
 import sys
 import textwrap
-import time
 from pathlib import Path
 
 import psutil
 
-from harness import CACHE, PATIENCE, ROOT, FaultyHosts, Output, base_variables, write_files
+from harness import CACHE, PATIENCE, ROOT, FaultyHosts, Output, base_variables, poll, write_files
 
 SLURM = CACHE / "programs" / "slurm"
 LOGIN = "login"
@@ -95,15 +94,6 @@ munged --force --log-file=/run/munge/log --seed-file=/run/munge/seed
 $daemon &
 wait $!
 """
-
-
-def poll(attempt, describe):
-    """The first true result of attempt(). Slurm has no way to subscribe to a change."""
-    deadline = time.monotonic() + PATIENCE
-    while not (result := attempt()):
-        assert time.monotonic() < deadline, describe()
-        time.sleep(0.05)
-    return result
 
 
 class SlurmCluster:

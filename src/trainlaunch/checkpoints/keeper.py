@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import logging
 import os
+from functools import partial
 from typing import TYPE_CHECKING, Sequence
 
 from trainlaunch.checkpoints import is_in_use, lies_in
 from trainlaunch.cluster.link import job_secret
 from trainlaunch.cluster.messages import Invitation
+from trainlaunch.cluster.rendezvous import require_secret
 from trainlaunch.cluster.wire import sign
 from trainlaunch.model.environment import Environment
 
@@ -38,13 +40,17 @@ class CheckpointKeeper:
             del self._paths["checkpoints"]
         self._shared: dict[str, SharedFolder] = {}
         self._server: SharingServer | None = None
-        if len(linked) > 1 and env.settings.max_restarts:
+        self._has_started = False
+        if len(linked) > 1 and (
+            env.settings.max_restarts or env.network.shares_at_start(env.settings)
+        ):
             from trainlaunch.checkpoints.folder import SharedFolder
 
             self._shared = {n: SharedFolder(p, self._markers) for n, p in self._paths.items()}
 
     def before_script(self) -> None:
         """Sets half a checkpoint aside, and notes what the script starts with."""
+        self._has_started = True
         for label, path in self._paths.items():
             moves = self._set_aside(path) if self._env.settings.check_checkpoints else {}
             if label in self._shared:
@@ -67,9 +73,14 @@ class CheckpointKeeper:
         # The link is not encrypted, so where the job has a secret, the token alone admits nobody.
         secret = job_secret(env).encode(errors="surrogateescape")
         token = sign(secret, invitation.token.encode()).decode()
-        leader = env.address_of(hosts[0]), invitation.port
+        leader = "" if self._is_leader else env.address_of(hosts[0]), invitation.port
+        if not self._has_started:
+            # What an earlier job has left is not new, so files that seem alike are not read whole.
+            for folder in self._shared.values():
+                folder.note_start({})
+        permit = partial(require_secret, env, "they do not share the folder with its checkpoints")
         # After a failure the port stays open, so that the others' errors do not hide the first.
-        Sharing(env.current_host, hosts, leader, server, token).share(self._shared)
+        Sharing(env.current_host, hosts, leader, server, token, permit).share(self._shared)
         self._hang_up()
 
     def close(self) -> None:

@@ -11,7 +11,7 @@ import itertools
 import logging
 import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from typing import Any, Mapping, Sequence
+from typing import Any, Callable, Mapping, Sequence
 
 from trainlaunch.checkpoints.folder import SharedFolder
 from trainlaunch.checkpoints.merge import Listing, Orders, Version, merge, to_fingerprint
@@ -27,9 +27,19 @@ class Sharing:
     """This host's part in one sharing."""
 
     def __init__(
-        self, host: str, hosts: Sequence[str], leader: Address, server: SharingServer, token: str
+        self,
+        host: str,
+        hosts: Sequence[str],
+        leader: Address,
+        server: SharingServer,
+        token: str,
+        permit: Callable[[], None] = lambda: None,
     ) -> None:
-        """The first of ``hosts`` is the leader. All call ``share`` with the same labels."""
+        """The first of ``hosts`` is the leader. All call ``share`` with the same labels.
+
+        ``permit`` raises if this host's files must not go to the others.
+        """
+        self._permit = permit
         self._host, self._hosts, self._leader = host, hosts, leader
         self._server, self._client = server, SharingClient(token, server.patience)
         self._rounds = itertools.count()
@@ -60,7 +70,10 @@ class Sharing:
         acts = not any(folder.sees(probes[host]) for host in earlier)
         if self._round(acts, lambda said: dict.fromkeys(said, sum(said.values()))) == 1:
             return
-        names = self._round(folder.listing() if acts else None, self._hear_listings)
+        listing = folder.listing() if acts else None
+        if listing:
+            self._permit()
+        names = self._round(listing, self._hear_listings)
         ends = {name: folder.fingerprint(name, whole=False) for name in names}
         names = self._round(ends, self._hear_ends)
         digests = {name: folder.fingerprint(name, whole=True) for name in names}

@@ -129,12 +129,20 @@ class Coordinator:
     @property
     def is_waiting(self) -> bool:
         """Whether a silent host would now hold the others up."""
-        return bool(self._attempt.cause or self._stop or self._clearing)
+        return self.is_ending or bool(self._clearing)
+
+    @property
+    def is_ending(self) -> bool:
+        return bool(self._attempt.cause or self._stop)
 
     def awaited(self) -> list[str]:
         if self.started:
             return [host for host in self._hosts if host in self._attempt.busy]
         return [host for host in self._hosts if host not in self.ready]
+
+    def begin_with_sharing(self) -> None:
+        """Has the first attempt begin as a restart does: each host says ``Cleared``."""
+        self._clearing, self._restarting = set(self._hosts), list(self._hosts)
 
     def admit(self, host: str) -> None:
         self._hosts.append(host)

@@ -279,6 +279,7 @@ class Follower(Link):
             raise wire.WireError("it does not speak trainlaunch's protocol")
         elif connection.expecting == "challenge":
             if self.tie.voucher_dir and not self._redeem(wire.field(frame, "voucher", str)):
+                connection.send({"type": "refused"})
                 return
             nonces = [self._nonce, wire.field(frame, "nonce", str)]
             transcript = ascii([self.tie.job, host, self._session, *nonces])

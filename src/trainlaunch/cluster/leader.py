@@ -32,6 +32,12 @@ _HANDSHAKE_SECONDS = 15
 # Strangers must not use up our file descriptors.
 _HANDSHAKES_PER_ADDRESS = 16
 _SPARE_HANDSHAKES = 256
+# A caller that cannot redeem the voucher is a stranger, unless the host itself fails to come.
+_UNPROVED_SECONDS = 15
+_UNPROVED = (
+    "this host cannot prove that it is the job's, for want of MUNGE or of a shared --output. "
+    f"Set the variable {setting_key('secret').upper()} on every host"
+)
 
 
 class _Peer:
@@ -65,10 +71,14 @@ class Leader(Link):
         self._coordinator = Coordinator(
             members, tie.settings, tie.conventions, is_loose=tie.is_loose
         )
+        if self._listener and tie.network.shares_at_start(tie.settings):
+            self._coordinator.begin_with_sharing()
         self._launches = LaunchCoordinators(tie.settings, tie.conventions)
         if tie.is_loose and self._listener:
             self._coordinator.open_until = link.LINGER_SECONDS
         self._absent = dict.fromkeys(tie.hosts[1:], "")
+        #: The absent hosts whose callers could not redeem the voucher, and when to believe them.
+        self._unproved: dict[str, float] = {}
         self._peers: dict[str, _Peer] = {}
         self._handshakes: dict[Connection, None] = {}
         self._handshakes_from: dict[str, list[Connection]] = {}
@@ -137,6 +147,10 @@ class Leader(Link):
         self._coordinator.note_unreachable(unreachable, self.now)
         self._launches.note_unreachable(unreachable, self.now)
         self._announce(self._launches.tick(self.now))
+        for host, deadline in self._unproved.items():
+            if host in self._absent and self.now >= deadline:
+                self._absent.clear()
+                self._suspect(Failure(host, _UNPROVED, phase="link"))
         if self._absent and self.now >= self.tie.settings.join_timeout:
             if not self.tie.is_loose:
                 self._suspect(self._never_joined())
@@ -230,6 +244,10 @@ class Leader(Link):
                 self._refuse(next(iter(self._handshakes)), "")
 
     def _shake_hands(self, connection: Connection, frame: wire.Frame) -> None:
+        if frame["type"] == "refused" and connection.expecting == "proof" and self._voucher:
+            self._unproved.setdefault(connection.host, self.now + _UNPROVED_SECONDS)
+            self._refuse(connection, _UNPROVED)
+            return
         if frame["type"] != connection.expecting:
             raise wire.WireError("it does not speak trainlaunch's protocol")
         if connection.expecting == "hello":
@@ -281,7 +299,7 @@ class Leader(Link):
         if resumes:
             return "the leader has been replaced"
         is_replaced = self._rendezvous and self._rendezvous.replaces_hosts
-        if is_replaced and (peer or self._coordinator.is_waiting):
+        if is_replaced and (peer or self._coordinator.is_ending):
             return "the leader is still ending the last attempt"
         return ""
 

@@ -18,13 +18,18 @@ if TYPE_CHECKING:
 
 def check_secret(env: Environment, *, hands_out_keys: bool) -> None:
     """Refuses a job that would give something of value to a host that has proved nothing."""
+    if hands_out_keys:
+        require_secret(env, "it gives them keys")
+    if env.settings.max_restarts:
+        require_secret(env, "it sends them checkpoints at a restart")
+
+
+def require_secret(env: Environment, why: str) -> None:
+    """Raises LaunchError if the hosts have joined a rendezvous with no proof."""
     settings, rendezvous = env.settings, env.network.rendezvous
-    if settings.secret or settings.secret_file or not rendezvous or rendezvous.voucher_dir:
-        return
-    if hands_out_keys or settings.max_restarts:
-        why = "gives them keys" if hands_out_keys else "sends them checkpoints at a restart"
+    if rendezvous and not (settings.secret or settings.secret_file or rendezvous.voucher_dir):
         raise LaunchError(
-            f"The hosts must prove that they are this job's, because it {why}. Set the variable "
+            f"The hosts must prove that they are this job's, because {why}. Set the variable "
             f"{setting_key('secret').upper()} to the same long random text on every host, or name "
             "a file that holds it with --set secret_file=PATH."
         )

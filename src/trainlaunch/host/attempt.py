@@ -37,6 +37,8 @@ class Host:
     #: The job has no other host, tied or not.
     is_only_host: bool = True
     expects_model: bool = False
+    #: The hosts share their checkpoints before the first attempt too.
+    shares_at_start: bool = False
     #: The function that the job's one task calls, if it is such a job.
     training_module: TrainingModule | None = None
     #: This is the life cycle of one of that function's launches.

@@ -250,8 +250,14 @@ class Lifecycle:
     def on_begin(self) -> None:
         self._attempt.record(events.ActivityBegan, "wait")
         self._remind(self._schedule.now)
-        if not self._attempt.number:
+        if not (self._attempt.number or self._host.shares_at_start):
             self._starting.prepare()
+            return
+        # A new service must not meet an old one on another host, so all wait for AllCleared.
+        invitation = self._machine.invite()
+        self._machine.send(m.Cleared(None if isinstance(invitation, Failure) else invitation))
+        if isinstance(invitation, Failure):
+            self._attempt.fail(invitation)
 
     def on_service_ready(self, child_id: int) -> None:
         self._starting.service_ready(child_id)
@@ -502,9 +508,4 @@ class Lifecycle:
             f"Restart {conclusion.number} of {self._host.settings.max_restarts}, "
             f"after: {conclusion.cause.reason}",
         )
-        # A new service must not meet an old one on another host, so all wait for AllCleared.
-        invitation = self._machine.invite()
-        self._machine.send(m.Cleared(None if isinstance(invitation, Failure) else invitation))
-        if isinstance(invitation, Failure):
-            self._attempt.fail(invitation)
         self.on_begin()

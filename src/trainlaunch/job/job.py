@@ -139,6 +139,7 @@ class Job:
             is_loosely_tied=self.is_loosely_tied,
             is_only_host=len(env.hosts) == 1,
             expects_model=bool(wants_model and env.leader in hosts and not _is_inside(env)),
+            shares_at_start=len(hosts) > 1 and env.network.shares_at_start(env.settings),
             training_module=self.parts.training_module,
             mask=self.mask,
         )

@@ -10,6 +10,7 @@ from trainlaunch.model.errors import LaunchError, setting_key
 from trainlaunch.model.hyperparameters import to_integer
 from trainlaunch.model.outcome import LONGEST_REASON
 from trainlaunch.model.record import Record
+from trainlaunch.model.settings import Settings
 
 # From one host's ports to the next's. No two ports that every host uses share their last digit.
 _PORT_STRIDE = 10
@@ -105,6 +106,13 @@ class Network(Record):
     rendezvous: Rendezvous | None = None
     #: The result of that, once the hosts have met.
     roster: Roster | None = None
+
+    def shares_at_start(self, settings: Settings) -> bool:
+        """Whether hosts share their checkpoints before the first attempt, as before a restart.
+
+        After a rendezvous no service has done that, and these settings are for jobs that resume.
+        """
+        return bool(self.rendezvous and (settings.autosave or settings.max_restarts))
 
     def known_address(self, host: str) -> str | None:
         return self.shared_address or self.addresses.get(host, host)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import re
 import zlib
@@ -23,6 +24,8 @@ from trainlaunch.platforms.sagemaker import variables as sagemaker_variables
 from trainlaunch.platforms.sagemaker.hardware import detect_devices
 from trainlaunch.platforms.sagemaker.toolkit import SageMakerEnvironment
 from trainlaunch.system.hardware import usable_cpus, visible_gpus
+
+log = logging.getLogger("trainlaunch")
 
 _OUTPUTS = "train-output"
 # These number the launchers, one to a host. A rank would take them for its own numbers.
@@ -127,8 +130,14 @@ def make_folders(env: Environment, request: RunRequest) -> None:
         except OSError as error:
             raise LaunchError(f"Cannot make {option} {folder}: {error.strerror}.") from error
     # A job that names neither may run in a folder that it cannot write to.
-    with contextlib.suppress(OSError):
-        os.makedirs(env.checkpoint_dir, exist_ok=True)
+    try:
+        for folder in (env.model_dir, env.checkpoint_dir):
+            os.makedirs(folder, exist_ok=True)
+    except OSError as error:
+        problem = f"Cannot make {folder}: {error.strerror}. Choose another place with --output"
+        if request.output or env.settings.autosave:
+            raise LaunchError(f"{problem}.") from error
+        log.warning("%s, if the script is to save there", problem)
     # An earlier run's reason must not pass for this one's.
     with contextlib.suppress(OSError):
         os.unlink(env.conventions.failure_file)

@@ -74,6 +74,8 @@ def from_signs(signs: Signs, own_name: str) -> Membership:
         )
     total = count.integer(1, 1, MOST_HOSTS)
     if total == 1:
+        if count.key != _COUNT.key or index.key == _INDEX.key:
+            index.integer(0, 0, 0)
         # Each of a platform's hosts may run a job of its own, in a folder of its own.
         own = "" if index.text() in ("", "0") else index.text()
         return lone_host(own_name, "-".join(filter(None, (signs.job, own))))

@@ -18,8 +18,9 @@ from trainlaunch.system.programs import find_program, probe
 
 log = logging.getLogger("trainlaunch")
 
-# A stop waits for two answers, out of its grace.
+# A stop waits for its answers, out of its grace.
 _QUICK_SECONDS, _PATIENT_SECONDS = 1, 10
+_NEVER = 1 << 40
 _OURS = "trainlaunch: "
 _LONGEST_COMMENT = 500
 
@@ -63,13 +64,20 @@ class Scontrol:
         if not kill_wait.isdecimal():
             return None
         job = self._ask("show", "job", self._job, seconds=_QUICK_SECONDS)
-        # A preempted job may run on for its partition's GraceTime, and then has that as its end.
-        runs_on = is_warning or _field(job, "PreemptTime").isdecimal()
-        if not runs_on or _field(job, "JobState") != "RUNNING":
+        preempted, end = _number(job, "PreemptTime"), _number(job, "EndTime")
+        if not (is_warning or preempted) or _field(job, "JobState") != "RUNNING":
             return int(kill_wait)
-        end = _field(job, "EndTime")
-        left = int(end) - int(time.time()) if end.isdecimal() else 1 << 30
-        return int(kill_wait) + max(0, left)
+        # A preempted job runs on for its GraceTime. Slurm shows that end only if it has a limit.
+        if preempted and not end:
+            partition = self._ask(
+                "show", "partition", _field(job, "Partition"), seconds=_QUICK_SECONDS
+            )
+            end = preempted + _number(partition, "GraceTime")
+        return int(kill_wait) + max(0, (end or _NEVER) - int(time.time()))
+
+    def is_preempted(self) -> bool:
+        """Whether the job is in its GraceTime. If it ends in that, Slurm takes it for failed."""
+        return bool(_number(self._ask("show", "job", self._job), "PreemptTime"))
 
     def comment(self, result: str) -> None:
         """Puts the result behind the user's own comment, in place of an earlier one."""
@@ -97,6 +105,11 @@ class Scontrol:
 
     def _ask(self, *words: str, seconds: float = _PATIENT_SECONDS) -> str:
         return probe(["scontrol", *words], self._variables, seconds) or ""
+
+
+def _number(text: str, name: str) -> int:
+    """0 stands for a word such as None or Unknown."""
+    return int(value) if (value := _field(text, name)).isdecimal() else 0
 
 
 def _field(text: str, name: str) -> str:

@@ -128,6 +128,12 @@ class Slurm(PlainHosts):
             self._scontrol.comment(result_in_words(outcome))
             if outcome.was_interrupted and outcome.stop_origin in self._warnings:
                 self._requeue()
+            elif (
+                outcome.was_interrupted
+                and self._scontrol.is_preempted()
+                and self._scontrol.requeue()
+            ):
+                log.info("The job has been preempted, and is requeued")
         return super().finish(outcome, host, mask)
 
     def _grace(self, origin: int) -> float | None:
@@ -135,13 +141,13 @@ class Slurm(PlainHosts):
         return None if seconds is None else min(max(1, seconds - RESULT_SECONDS), _LONGEST_GRACE)
 
     def _speaks_for_the_job(self, outcome: Outcome) -> bool:
-        """Whether this host is the first that is left, or the only one that knows the cause."""
+        """Whether this host is the first that is left. If the job cannot be loaded, each speaks."""
         if not self._env:
             return bool(outcome.cause and outcome.cause.kind is not Kind.STOP)
         own, cause = self._env.current_host, outcome.cause
         lost = cause.host if cause and cause.kind is Kind.LOST_HOST else ""
         first = next((host for host in self._env.hosts if host != lost), own)
-        return own == first or bool(cause and cause.host == own and cause.phase == "link")
+        return own == first
 
     def _requeue(self) -> None:
         assert self._env
