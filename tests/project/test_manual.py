@@ -6,8 +6,8 @@ import pytest
 from docutils.core import publish_doctree
 
 import trainlaunch
-from harness import ROOT
-from manual import PAGES, REHEARSED, commands
+from harness import EXAMPLES, ROOT
+from manual import PAGES, REHEARSED, blocks, commands
 from trainlaunch.model.settings import Settings
 from trainlaunch.platforms.sagemaker.toolkit import SWITCHES
 
@@ -47,6 +47,14 @@ def test_the_costly_pages_have_no_command_that_is_not_rehearsed():
     for page, frameworks in REHEARSED.items():
         typed = [command.split()[:3] for command in commands(page)]
         assert typed == [["train", "local", f"examples/train_{name}.py"] for name in frameworks]
+
+
+@pytest.mark.parametrize(
+    ("page", "language", "file"),
+    [("slurm", "sh", "train.sbatch"), ("kubernetes", "yaml", "job.yaml")],
+)
+def test_a_schedulers_guide_shows_the_file_that_the_tests_run(page, language, file):
+    assert blocks(page, language)[0].strip() == (EXAMPLES / "schedulers" / file).read_text().strip()
 
 
 def test_links_lead_somewhere_and_the_readme_has_every_page():
