@@ -19,7 +19,7 @@ SCRIPT = """
     stops = []
     signal.signal(signal.SIGTERM, lambda *_: stops.append(1))
     dist.init_process_group("gloo")
-    loader = torch.utils.data.DataLoader(range(10**6), num_workers=1, multiprocessing_context="fork")
+    loader = torch.utils.data.DataLoader(range(9999), num_workers=1, multiprocessing_context="fork")
     for step, batch in enumerate(loader):
         dist.all_reduce(votes := torch.tensor(len(stops)))
         if step == 0:

@@ -9,4 +9,4 @@
 
 exec srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --wait=60 \
     train run train.py --distribution torch_distributed --set autosave=true \
-    --channel train=data --output results -- "$@"
+    --channel train=data -- "$@"

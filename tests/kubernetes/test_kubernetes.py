@@ -86,6 +86,16 @@ def test_an_index_with_no_count_is_refused(kubernetes):
     assert any("Give their number with --hosts" in (pod.message or "") for pod in pods)
 
 
+def test_pods_with_no_subdomain_are_refused(kubernetes):
+    objects = kubernetes.parse(MANIFEST.replace("subdomain: trainer", ""))
+    objects[1]["spec"]["template"]["spec"]["containers"][0]["env"] = []
+    kubernetes.apply(objects)
+    assert kubernetes.wait("trainer").state == "Failed"
+    assert any(
+        "Give the pods a subdomain" in (pod.message or "") for pod in kubernetes.pods("trainer")
+    )
+
+
 def test_kubeflows_variables_and_a_cpu_limit(kubernetes):
     """An Indexed Job stands in for the pods, because Kubeflow's controller cannot run here."""
     script = "import json, os; print('RECORD', json.dumps([os.environ[n] for n in ('RANK', 'WORLD_SIZE', 'SM_NUM_CPUS')]))"

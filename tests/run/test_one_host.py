@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 
 import pytest
@@ -75,6 +76,8 @@ def test_an_installed_module_and_a_source_dir(tmp_path):
         (["t.py", "--source-dir", "nowhere"], 1, "is no folder"),
         (["t.py", "--output", "t.py"], 1, "Cannot make --output"),
         (["t.py", "--set", "arg_style=equals", "--", "fit"], 1, "all --key value pairs"),
+        (["t.py", "--hosts", "2", "--host-index", "0"], 1, "each would train alone"),
+        (["t.py", "--processes-per-host", "2"], 1, "each would train alone"),
         (["--command", "exit 3"], 3, "exited with status 3"),
     ],
 )
@@ -156,3 +159,13 @@ def test_a_job_inside_a_job_is_its_own(tmp_path):
     write_files(tmp_path, FILES)
     assert shown(tmp_path, TRAIN, "--", "run", "t.py", "--", "inner")[1] == ["inner"]
     assert "no SageMaker job" in run_here(tmp_path, TRAIN).stderr
+
+
+def test_an_earlier_runs_checkpoints_are_used_only_on_request(tmp_path):
+    words = "--command", 'cd "$SM_CHECKPOINT_DIR"; ls; touch state'
+    assert run_here(tmp_path, *words).returncode == 0
+    refused = run_here(tmp_path, *words)
+    assert (refused.returncode, refused.stdout) == (1, "")
+    name = re.search(r"add --name (\S+)\.", refused.stderr)[1]
+    assert run_here(tmp_path, *words, "--name", name).stdout == "state\n"
+    assert run_here(tmp_path, *words, "--name", "other").stdout == ""

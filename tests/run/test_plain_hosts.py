@@ -117,7 +117,7 @@ def test_a_lost_host_is_the_machines_fault(machines, lost):
 
 def test_what_only_one_host_lacks_ends_them_all(machines):
     hosts = [
-        machines.train(n, "true", *DIRECT, "--channel", f"train={path}")
+        machines.train(n, "true", *DIRECT, "--name=job", "--channel", f"train={path}")
         for n, path in enumerate(["/usr", "/nowhere"])
     ]
     assert_statuses(hosts, 1)
@@ -141,6 +141,17 @@ def test_two_jobs_on_the_same_machines_each_find_their_own_hosts(machines, varia
     first, second = records(hosts[0].text, hosts[3].text)
     assert (first, second[:2]) == (["a", "a", 7777], ["b", "b"])
     assert len(list(machines.directory.glob("train-output/*/data/trainlaunch/*.json"))) == 4
+
+
+@pytest.mark.parametrize("odd", ["distribution=mpi", "max_restarts=1"])
+def test_hosts_that_disagree_on_how_to_run_fail_together(machines, odd):
+    words = "true", "--set", "distribution=direct"
+    hosts = [
+        machines.train(0, *words, variables=SECRET),
+        machines.train(1, *words, "--set", odd, variables=SECRET),
+    ]
+    assert_statuses(hosts, 1)
+    assert all(re.search(f"host-1: this host has .*{odd}.*, but the leader", h.text) for h in hosts)
 
 
 def test_the_same_job_twice_is_refused_and_the_first_goes_on(machines):
@@ -216,7 +227,7 @@ def test_a_job_that_resumes_finds_the_other_hosts_checkpoints(machines, setting)
 
     def start(variables):
         line = '--command=cat "$SM_CHECKPOINT_DIR/state"'
-        words = line, *DIRECT, "--set", setting, "--checkpoints"
+        words = line, *DIRECT, "--name=job", "--set", setting, "--checkpoints"
         return [machines.train(n, *words, f"disk{n}", variables=variables) for n in (0, 1)]
 
     hosts = start({})
@@ -245,7 +256,9 @@ def test_a_restart_resumes_on_hosts_with_disks_of_their_own(machines):
     )
     arguments = "--", "--fail-at", 5, "--step-seconds", 0
     hosts = [
-        machines.train(n, *words, "--output", f"disk{n}", *arguments, variables=SECRET)
+        machines.train(
+            n, *words, "--name=job", "--output", f"disk{n}", *arguments, variables=SECRET
+        )
         for n in (0, 1)
     ]
     assert_statuses(hosts, 0)
@@ -261,7 +274,19 @@ def test_hosts_on_one_machine_train_together_on_localhost(machines):
 
 
 def test_untied_hosts_wait_for_nobody(tmp_path):
-    place = "--hosts", 3, "--host-index", 0, "--set", "tie_hosts=false"
+    place = "--hosts", 3, "--host-index", 0, "--set", "tie_hosts=false", "--distribution", "none"
     done = run_here(tmp_path, "printenv", *place, "--", "SM_CURRENT_HOST")
     assert (done.returncode, done.stdout) == (0, "host-0\n"), done.stderr
-    assert "No distribution is on" in done.stderr
+
+
+def test_a_script_can_run_a_job_of_its_own_by_the_library(machines):
+    script = """
+        import sys, trainlaunch
+        env = trainlaunch.Environment.load()
+        inner = env.replace(options=env.options.replace(program=env.options.program.replace(value="hostname")))
+        sys.exit(env.is_leader and trainlaunch.Job(inner).run().exit_code)
+    """
+    write_files(machines.directory, {"t.py": script})
+    hosts = machines.train_all("t.py", "--distribution", "none")
+    assert_statuses(hosts, 0)
+    assert "machine0" in hosts[0].text

@@ -43,9 +43,9 @@ PAIR = "--hosts 2 --host-index 0"
 def platform(line="", variables=None, arguments=()):
     parser = argparse.ArgumentParser()
     run_options.add_command(parser.add_subparsers())
-    options = parser.parse_args(["run", "t.py", *line.split()])
+    options = parser.parse_args(["run", "t.py", "--distribution", "none", *line.split()])
     given = run_options.variables_for(options, arguments)
-    return detect({"PATH": "/nowhere", **(variables or {}), **given})
+    return detect({**(variables or {}), **given, "PATH": "/nowhere"})
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_the_cluster_is_found(line, variables, expected):
         ("--leader a", {}, "--leader is a, but nothing says how many"),
         ("--hosts 2", {}, "nothing says which host this is"),
         ("--hosts 2 --host-index 1", {}, "nothing says where host 0 is"),
-        ("--hosts 2 --host-index 2 --leader a", {}, "--host-index is '2'"),
+        ("--hosts 2 --host-index 2 --leader a", {}, "--host-index is 2, but --hosts is only 2"),
         ("--hosts 1 --host-index 1", {}, "--host-index is '1'"),
         ("--hosts two --host-index 0", {}, "--hosts is 'two'"),
         ("--hosts 2001 --host-index 0", {}, "--hosts is '2001'"),
@@ -129,10 +129,14 @@ def test_hosts_of_one_job_agree_on_its_id_and_no_other_has_it():
     def job_id(variables, line="", arguments=()):
         return platform(line, variables, arguments).load().network.rendezvous.job_id
 
-    assert job_id(BATCH_LEADER) == job_id(BATCH_FOLLOWER, "--channel a=/elsewhere")
+    assert job_id(BATCH_LEADER) == job_id(BATCH_FOLLOWER, "--set hang_timeout=9")
     assert job_id(SKY, "--name x", ["1"]) == job_id(SKY, "--name x", ["2"])
     changes = [{}, {"SLURM_JOB_ID": "13"}, {"SLURM_STEP_ID": "1"}, {"SLURM_RESTART_COUNT": "1"}]
     ids = [job_id({**STEP, **change}) for change in changes] + [job_id(SKY), job_id(SKY, "", ["2"])]
+    ids += [
+        job_id(SKY, line)
+        for line in ("--env SEED=1", "--source-dir a", "--output a", "--channel a=b")
+    ]
     assert len(set(ids)) == len(ids)
 
 

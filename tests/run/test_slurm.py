@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from harness import EXAMPLES, mpi_variables, poll, write_files
+from harness import EXAMPLES, TRAIN, mpi_variables, poll, write_files
 from running import DATA, LOOP, assert_model, records, saved_steps
 from slurm import USER
 
@@ -156,6 +156,67 @@ def test_a_job_that_is_cancelled_while_it_saves_is_not_requeued(slurm):
     assert job.show()["Restarts"] == "0"
 
 
+def test_a_warning_to_one_task_of_an_array_touches_no_other(slurm):
+    job = submit(slurm, LOOP, *DIRECT, options=["--array=0-1", "--output=log-%a"])
+    logs = [slurm.directory / f"log-{task}" for task in (0, 1)]
+
+    def wait_for(log, text):
+        poll(lambda: log.exists() and log.read_text().count(text) == 2, lambda: f"no {text!r}")
+
+    for log in logs:
+        wait_for(log, "underway")
+    # The last task has the array's own id.
+    slurm.run("scancel", "--signal=USR1", f"{job.id}_1")
+    wait_for(logs[1], "resumes from step")
+    assert "Stopping" not in logs[0].read_text()
+    assert "Comment" not in slurm.run("scontrol", "show", "job", f"{job.id}_0")
+
+
+@pytest.mark.parametrize("slow", [0, 1])
+def test_a_requeue_waits_for_a_slower_step(slurm, slow):
+    script = """
+        import os, signal, sys, time
+        def save(*_):
+            while sys.argv[1] == "slow" and not os.path.exists("go"):
+                time.sleep(0.05)
+            sys.exit(print("has saved"))
+        if "SLURM_RESTART_COUNT" not in os.environ:
+            # The usual way on Slurm, with no handler for SIGTERM.
+            signal.signal(signal.SIGUSR1, save)
+            print("underway", flush=True)
+            open("first", "w").close()
+            time.sleep(200)
+    """
+    write_files(slurm.directory, {"t.py": script})
+    first, second = (
+        f"srun --overlap train run t.py --distribution direct -- {'slow' if n == slow else 'quick'}"
+        for n in (0, 1)
+    )
+    text = f"{first} &\nuntil [ -e first ]; do sleep 0.05; done\n{second}\nwait"
+    job = slurm.sbatch(text, "--nodes=2", "--ntasks-per-node=1")
+    job.output.wait_for("underway", 4)
+    slurm.run("scancel", "--signal=USR1", job.id)
+    # The quick step ends if the later one will requeue, and else waits.
+    job.output.wait_for(*(["Exit status: 138", 2] if slow else ["Waiting for the job's other"]))
+    assert (job.state, job.show()["Restarts"]) == ("RUNNING", "0")
+    (slurm.directory / "go").touch()
+    assert job.wait() == "COMPLETED"
+    assert (job.show()["Restarts"], job.output.text.count("has saved")) == ("1", 4), job.output.text
+
+
+def test_a_second_step_does_not_resume_from_the_first_by_mistake(slurm):
+    line = "srun train run --distribution direct --command 'touch $SM_CHECKPOINT_DIR/state'"
+    job = slurm.sbatch(f"{line} && {line} --env SEED=2 && SEED=3 {line}", "--nodes=2")
+    assert job.wait() == "FAILED"
+    assert job.output.text.count("The job succeeded") == 4
+    assert "An earlier run has left checkpoints" in job.show()["Comment"]
+
+
+def test_mpi_in_a_step_with_no_variables(slurm):
+    job = slurm.start(*SRUN, "--export=NONE", TRAIN, "run", *MPI_JOB, "--output", "out")
+    assert job.wait() == 0, job.output.text
+
+
 def test_sighup_is_logged_and_harms_no_process(slurm):
     job = submit(slurm, LOOP, *DIRECT, "--checkpoints", "ckpt")
     job.output.wait_for("underway", 2)
@@ -179,9 +240,13 @@ def test_a_ranks_failure_ends_the_job_with_its_cause_in_the_comment(slurm):
 def test_the_next_node_speaks_for_a_lost_leader(slurm):
     job = submit(slurm, LOOP, *DIRECT)
     job.output.wait_for("underway", 2)
-    for process in slurm.processes("node1"):
-        if process.name() == "train":
-            process.send_signal(signal.SIGKILL)
+    # The rest of the node's job dies with the task.
+    (task,) = (
+        p
+        for p in slurm.processes("node1")
+        if p.parent().name() == "slurmstepd" and p.name() == "train"
+    )
+    task.send_signal(signal.SIGKILL)
     assert job.wait() == "FAILED"
     assert job.show()["Comment"].startswith("trainlaunch: node1: lost this host")
     assert "node2: task 1: Exited with exit code 175" in job.output.text
@@ -238,7 +303,7 @@ def test_half_the_signs_are_refused(slurm):
     job = submit(slurm, "true", srun="")
     assert job.wait() == "FAILED"
     assert "Put `srun --ntasks-per-node=1` before it" in job.show()["Comment"]
-    status, log = srun(slurm, "true", options=["--ntasks-per-node=2"])
+    status, log = srun(slurm, "true", *DIRECT, options=["--ntasks-per-node=2"])
     assert status == 1
     assert "srun has started 4 tasks on 2 nodes" in log
 
@@ -248,3 +313,20 @@ def test_a_shell_above_train_is_warned_of(slurm):
     assert status.wait() == 0
     assert "sh stands between srun and train" in status.output.text
     assert "stands between" not in srun(slurm, "true", *DIRECT)[1]
+
+
+def test_without_the_shield_a_script_that_is_quick_to_end_is_still_requeued(slurm):
+    script = """
+        import os, signal, time
+        if not os.environ.get("SLURM_RESTART_COUNT"):
+            signal.signal(signal.SIGUSR1, lambda *_: os._exit(0))
+            print("underway", flush=True)
+            time.sleep(200)
+    """
+    write_files(slurm.directory, {"t.py": script})
+    job = submit(slurm, "t.py", *DIRECT, "--set", "watch=false")
+    job.output.wait_for("underway", 2)
+    slurm.run("scancel", "--signal=USR1", job.id)
+    assert job.wait() == "COMPLETED"
+    assert job.show()["Restarts"] == "1", job.output.text
+    assert "Slurm's signals will reach every process" in job.output.text

@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 import os
 import re
+import sys
+import zlib
 from typing import Any, Sequence
 
 from trainlaunch.cli.local_options import distribution
@@ -21,6 +23,7 @@ examples:
   srun train run train.py --distribution torch_distributed --checkpoints ckpt -- --lr 1e-4
   train run train.py --distribution mpi --hosts 4 --host-index 2 --leader 10.0.0.5
 """
+_USUAL_PATH = "/usr/local/bin:/usr/bin:/bin"
 _NAME = r"\w[\w.-]{0,63}"
 
 
@@ -49,7 +52,7 @@ def add_command(commands: Any) -> None:
     add("--hosts", metavar="N", help="default: as the scheduler says, or 1")
     add("--host-index", metavar="N", help="this host's number, from 0")
     add("--leader", metavar="ADDRESS", help="the name or address of host 0")
-    add("--name", help="the same on all hosts; default: made from the script and its arguments")
+    add("--name", help="the same on all hosts; default: made from the rest of the command")
 
     add = parser.add_argument_group("data and results").add_argument
     add(
@@ -77,6 +80,9 @@ def variables_for(options: argparse.Namespace, arguments: Sequence[str]) -> dict
         # A variable that was not set must not make this host a job of its own.
         if getattr(options, option) == "":
             raise LaunchError(f"--{option.replace('_', '-')} is empty. Give it a value.")
+    given = named_values("--env", options.env, "NAME=VALUE, such as NCCL_DEBUG=INFO")
+    if setting_key("secret") in (name.lower() for name, _ in given):
+        raise _secret_in_sight()
     source_dir = _path("--source-dir", options.source_dir)
     request = RunRequest(
         script=_script(options.script or "", source_dir),
@@ -85,6 +91,7 @@ def variables_for(options: argparse.Namespace, arguments: Sequence[str]) -> dict
         directory=os.getcwd(),
         source_dir=source_dir,
         settings=_settings(options),
+        env_digest=zlib.crc32(ascii(sorted(given)).encode()),
         processes_per_host=options.processes_per_host or "",
         mpi_options=options.mpi_options or "",
         channels=_channels(options.channel),
@@ -95,10 +102,9 @@ def variables_for(options: argparse.Namespace, arguments: Sequence[str]) -> dict
         leader=options.leader or "",
         name=options.name or "",
     )
-    given = named_values("--env", options.env, "NAME=VALUE, such as NCCL_DEBUG=INFO")
-    if setting_key("secret") in (name.lower() for name, _ in given):
-        raise _secret_in_sight()
-    return {**dict(given), **request.as_variable()}
+    # `srun --export=NONE` leaves none, and mpirun cannot do without.
+    path = os.environ.get("PATH") or f"{os.path.dirname(sys.executable)}:{_USUAL_PATH}"
+    return {"PATH": path, **dict(given), **request.as_variable()}
 
 
 def _script(name: str, source_dir: str) -> str:

@@ -239,6 +239,7 @@ class Follower(Link):
                 "session": self._session,
                 "resumes": bool(self._current),
                 "port_shift": self.tie.port_shift,
+                "terms": self.tie.terms,
             }
             signed = bool(self.tie.secret or self.tie.voucher_dir)
             self._attempt.send(

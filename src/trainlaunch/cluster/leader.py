@@ -259,6 +259,7 @@ class Leader(Link):
                 return
             if self._rendezvous:
                 connection.port_shift = wire.field(frame, "port_shift", int)
+                connection.terms = wire.field(frame, "terms", str)[:200]
             if wire.field(frame, "signed", bool) != bool(self.tie.secret):
                 raise wire.WireError(wire.WRONG_SECRET)
             nonce = os.urandom(16).hex()
@@ -336,7 +337,12 @@ class Leader(Link):
         self._end_handshake(connection)
         for frame in ({"type": "welcome", "n": self._first_for_newcomer()}, *self._said):
             connection.send(frame)
-        if self._rendezvous and not peer and len(self._peers) + 1 == len(self.tie.hosts):
+        if not self._rendezvous or peer or self._coordinator.verdict:
+            return
+        if connection.terms != self.tie.terms:
+            summary = f"this host has {connection.terms}, but the leader has {self.tie.terms}"
+            self._suspect(Failure(connection.host, summary, "Give every host the same command."))
+        elif len(self._peers) + 1 == len(self.tie.hosts):
             self._call_the_roll()
 
     def _call_the_roll(self) -> None:

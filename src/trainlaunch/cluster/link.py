@@ -94,6 +94,12 @@ class Tie(Record):
         return f"port {self.port}" + (f" to {self.ports[-1]}" if len(self.ports) > 1 else "")
 
     @property
+    def terms(self) -> str:
+        """The settings on which the hosts of a rendezvous, each started by hand, must agree."""
+        names = "distribution", "max_restarts", "autosave"
+        return ", ".join(f"{name}={getattr(self.settings, name)}" for name in names)
+
+    @property
     def voucher_dir(self) -> str:
         """Not empty if the hosts must get their secret from the leader."""
         rendezvous = self.network.rendezvous
@@ -151,7 +157,7 @@ def job_secret(env: Environment) -> str:
     if not path:
         return env.settings.secret
     try:
-        with open(path, errors="surrogateescape") as file:
+        with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
             secret = file.read().strip()
     except OSError as error:
         raise LaunchError(f"Cannot read the secret_file {path}: {error.strerror}.") from error
@@ -181,7 +187,7 @@ class Connection:
         self.codec = wire.Codec()
         #: Who it claims to be, and the handshake's next frame.
         self.host = self.session = self.expecting = ""
-        self.port_shift = 0
+        self.port_shift, self.terms = 0, ""
         #: It has named the leader's own job.
         self.knows_job = False
         #: It did not end as it does when the other side closes it or dies.

@@ -438,7 +438,9 @@ class Lifecycle:
         if module := self._launches.waiting_module():
             self._launches.stop_all(signal)
         self._schedule.after(attempt.grace, "launches", partial(self._launches.stop_all, SIGKILL))
-        self._stopping = Stopping(signal, attempt, self._pythons, self._agreement, module)
+        self._stopping = Stopping(
+            signal, attempt, self._pythons, self._agreement, module, self.stop_terms.origin
+        )
         self._inspecting.before_grace_ends()
         if self._link_failure:
             self._all_saved(m.AllSaved(1))

@@ -28,6 +28,7 @@ _NO_SAVER = (
     f"Lightning's Trainer, set {setting_key('autosave')} to true. In a loop of your own, save "
     "when trainlaunch.should_stop() is true"
 )
+_OWN_HANDLER = "the handler for the platform's signal"
 _NO_SAVER_YET = "The script is not training yet, so autosave has nothing to save"
 
 
@@ -65,8 +66,13 @@ class Stopping:
         pythons: Pythons,
         agreement: Agreement,
         waiting: Child | None = None,
+        origin: int = 0,
     ) -> None:
-        """``waiting`` is a training module that must live to report how its launch has ended."""
+        """``waiting`` is a training module that must live to report how its launch has ended.
+
+        ``origin`` is the platform's signal. A script that handles that gets it, as it would alone.
+        """
+        self._origin = 0 if origin == number else origin
         self._signal, self._waiting = number, waiting
         self._attempt, self._pythons, self._agreement = attempt, pythons, agreement
         self._machine, self._schedule = attempt.machine, attempt.schedule
@@ -182,6 +188,12 @@ class Stopping:
     ) -> None:
         services = self._attempt.rank_hosts()
         processes, spared = self._agreement.as_savers(processes)
+        warned = frozenset(p.pid for p in processes if is_first and self._origin in p.own_signals)
+        # These would die of the stop's own signal.
+        spared_too = frozenset(p.pid for p in processes if p.pid in warned and not p.handler)
+        processes = [
+            p.replace(handler=_OWN_HANDLER) if p.pid in spared_too else p for p in processes
+        ]
         # Only now, or a saver could be gone before its wrappers are known.
         self._agreement.hold()
         for child in children:
@@ -214,7 +226,9 @@ class Stopping:
                 self._machine.log(logging.INFO, f"The script has {grace:g} s to save")
             self._savers += len(choice.awaited) if choice.has_savers else 0
             self._send(choice.suspended, SIGSTOP)
-            self._send_once(choice.signalled - earlier.signalled - spared, choice.forwarded)
+            fresh = choice.signalled - earlier.signalled - spared
+            self._send(fresh & warned, self._origin)
+            self._send_once(fresh - spared_too, choice.forwarded)
             self._await_exit(choice.awaited, partial(self._saved, child, choice, is_first))
         self._report_saved()
 

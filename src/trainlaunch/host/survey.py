@@ -18,7 +18,7 @@ from trainlaunch.host.interface import Watched
 from trainlaunch.host.table import ProcessTable
 from trainlaunch.inject import CHILD_VARIABLE, JOB_VARIABLE, procfs
 from trainlaunch.inject.control import PythonState
-from trainlaunch.model.facts import NATIVE, UNSEEN, Process, Role
+from trainlaunch.model.facts import NATIVE, UNSEEN, Process, Role, is_users
 from trainlaunch.system.processes import is_alive, marked, parents_first, send_signal, sweep
 
 if TYPE_CHECKING:
@@ -183,7 +183,10 @@ def _with_state(
         # Before it has a number in its collective, one may be known from its place in mp.spawn.
         identity = {name: value for name, value in state.identity.items() if value is not None}
         process = process.replace(
-            **identity, threads=threads, waits_for_child=seen.waits_for_child or is_waiting
+            **identity,
+            own_signals=tuple(n for n, where in state.handlers.items() if is_users(where)),
+            threads=threads,
+            waits_for_child=seen.waits_for_child or is_waiting,
         )
     # Every Python catches SIGINT. One that blocks a signal means to wait for it.
     catches = number in seen.caught and not (process.is_python and number == signal.SIGINT)

@@ -5,7 +5,7 @@ It looks only at modules that the program has imported itself, and changes nothi
 
 import os
 import sys
-from _signal import SIGINT, SIGTERM, default_int_handler, getsignal  # type: ignore[import-not-found]
+from _signal import SIGINT, SIGTERM, SIGUSR1, SIGUSR2, default_int_handler, getsignal  # type: ignore[import-not-found]
 from _thread import get_ident
 
 from . import DIRECTORY, control, procfs
@@ -28,7 +28,7 @@ def state(main_thread: int, inherited_group: bool) -> control.PythonState:
     del frames[get_ident()]
     threads = [stack(frames[n]) for n in sorted(frames, key=lambda ident: ident == main_thread)]
     handlers = {}
-    for number in (SIGINT, SIGTERM):
+    for number in (SIGINT, SIGTERM, SIGUSR1, SIGUSR2):
         handler = getsignal(number)
         if callable(handler) and handler is not default_int_handler:
             handlers[number] = definition(handler)

@@ -197,15 +197,18 @@ class Job:
 
         lifecycle, grace_of = machine.lifecycle, self.parts.grace_of
         number = _for_the_script(origin)
-        if grace_of and not lifecycle.stop_signal:
-            run_beside(
-                "grace",
-                lambda: machine.post(
-                    lifecycle.on_stop, number, StopTerms(origin, grace_of(origin))
-                ),
-            )
-        else:
+        if not grace_of or lifecycle.stop_signal:
             lifecycle.on_stop(number, StopTerms(origin))
+            return
+
+        def ask_first() -> None:
+            grace = None
+            try:
+                grace = grace_of(origin)
+            finally:
+                machine.post(lifecycle.on_stop, number, StopTerms(origin, grace))
+
+        run_beside("grace", ask_first)
 
     def _have_launcher_run(self) -> Outcome | None:
         """Has the launcher run the job, if this is a training module's process. Else gives None."""
@@ -281,6 +284,11 @@ def _without_others_duties(env: Environment) -> Environment:
     settings = env.settings
     if _is_inside(env):
         settings = settings.without_watching()
+        if env.network.rendezvous and env.network.roster:
+            # The job around this one has that name, those ports, and the tie.
+            inner = env.network.rendezvous.replace(job_id=f"in {env.network.rendezvous.job_id}")
+            env = env.replace(network=env.network.replace(rendezvous=inner, roster=None))
+            settings = settings.replace(tie_hosts=False)
     elif env.distributions and env.current_host not in env.distribution_hosts:
         # It may well wait in silence for the hosts that train.
         settings = settings.replace(hang_timeout=0, startup_timeout=0)

@@ -88,7 +88,7 @@ def _idle_resources(env: Environment, runner: Runner | None) -> list[str]:
     except LaunchError:
         return []
     lines, gpus = [], env.devices.gpus
-    if len(env.hosts) > 1 and not tied:
+    if len(env.hosts) > 1 and not (tied or env.network.rendezvous):
         lines.append(
             f"No distribution is on, so each of the {len(env.hosts)} hosts runs the script by "
             f"itself. If the script does not connect them, set {setting_key('distribution')}"

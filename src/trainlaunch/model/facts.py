@@ -145,6 +145,8 @@ class Process(Record):
     blocked: Tuple[int, ...] = ()
     #: For the stop's signal: empty, NATIVE, UNSEEN, or the file and line of a Python function.
     handler: str = ""
+    #: The signals for which the user's own Python code has set a handler, as far as it has said.
+    own_signals: Tuple[int, ...] = ()
     #: The pipes that it reads, and those that are its stdout and stderr.
     reads: FrozenSet[str] = frozenset()
     writes: FrozenSet[str] = frozenset()

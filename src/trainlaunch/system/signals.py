@@ -63,6 +63,11 @@ def _handle(number: int, frame: object) -> None:
         listener(number)
 
 
+def first_stop() -> int:
+    """The first stop's signal, or 0 if none has come."""
+    return _received[0][0] if _received else 0
+
+
 def stopped_at() -> float | None:
     return _received[0][1] if _received else None
 

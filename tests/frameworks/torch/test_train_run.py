@@ -57,8 +57,8 @@ def test_the_guides_job_is_autosaved_across_a_requeue(slurm):
     assert (shown["Restarts"], shown.get("Comment", "")) == ("1", "")
     steps = re.findall(r"did step (\d+)\.", job.output.text)
     assert sorted(map(int, steps)) == sorted(2 * [*range(1, 31)])
-    weights = json.loads((slurm.directory / "results/model/weights.json").read_text())
-    assert weights == reference("trainer")
+    (path,) = slurm.directory.glob(f"train-output/{job.id}-train-*/model/weights.json")
+    assert json.loads(path.read_text()) == reference("trainer")
 
 
 def test_lightning_does_not_take_the_tasks_for_its_ranks(slurm):

@@ -126,7 +126,7 @@ class Training(abc.ABC):
         """For a script that saves now and then by itself."""
         if not (self.rank or is_inside(self.output, _PLACES.checkpoint_dir)):
             say(
-                f"The script's own checkpoints, in {self.output}, do not outlive its hosts. To "
+                f"The script's own checkpoints, in {self.output}, may not outlive its hosts. To "
                 f"resume after one is lost with no warning, keep them in {_PLACES.checkpoint_dir}"
             )
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 import signal
-from typing import Callable, Mapping, Sequence
+from typing import Callable, Mapping
 
+from trainlaunch.checkpoints import is_in_use
 from trainlaunch.model.environment import Environment
 from trainlaunch.model.errors import LaunchError
 from trainlaunch.model.outcome import Kind, Outcome, Sign, signal_name
@@ -14,6 +16,8 @@ from trainlaunch.platforms.run import environment
 from trainlaunch.platforms.run.membership import ALONE, Membership, Signs, from_signs
 from trainlaunch.platforms.run.request import RunRequest
 from trainlaunch.platforms.sagemaker.toolkit import DISTRIBUTIONS, SageMakerEnvironment
+
+log = logging.getLogger("trainlaunch")
 
 #: The exit status for a lost host or a broken GPU. From 128 on, a status means "try again".
 MACHINE_FAULT = 175
@@ -45,6 +49,8 @@ class PlainHosts(Platform):
     defaults: Mapping[str, object] = {"requirements": "none", "install_package": False}
     #: How long after SIGTERM the platform kills a host, as far as is known when the job starts.
     seconds_until_kill = 30
+    #: Whether the usual output folder is one that the job's next attempt finds again.
+    keeps_its_folder = False
 
     @classmethod
     def is_present(cls, variables: Mapping[str, str]) -> bool:
@@ -59,7 +65,7 @@ class PlainHosts(Platform):
         env = environment.load(
             self.name, request, self.variables, defaults, self.rendezvous(request, membership)
         )
-        self.check(request, env)
+        self._check(request, env)
         return env
 
     def signs(self) -> Signs:
@@ -89,24 +95,22 @@ class PlainHosts(Platform):
     def rendezvous(self, request: RunRequest, membership: Membership) -> Rendezvous:
         return Rendezvous(f"{membership.job} {request.job_name}", membership.has_real_names)
 
-    def check(self, request: RunRequest, env: Environment) -> None:
-        """Refuses a job that would lose work on this platform."""
-        if env.settings.autosave and not (request.checkpoints or request.output):
-            raise LaunchError(
-                "autosave needs a folder that the next run finds again. Name one that all hosts "
-                "share, with --checkpoints."
-            )
-
-    def warnings(self, env: Environment) -> Sequence[str]:
-        if len(env.hosts) == 1 or env.settings.distribution:
-            return ()
-        return [
-            f"No distribution is on, so each of the {len(env.hosts)} hosts runs the script by "
-            "itself. Give --distribution, which is none for a script that connects them"
-        ]
+    def is_retry(self, request: RunRequest) -> bool:
+        """Whether checkpoints in the usual folder can only be an earlier attempt's of this job."""
+        return bool(request.membership and request.membership.job)
 
     def prepare(self, env: Environment) -> None:
-        environment.make_folders(env, RunRequest.read(env.variables))
+        request = RunRequest.read(env.variables)
+        may_resume = request.checkpoints or request.output or request.name or self.is_retry(request)
+        if not may_resume and env.settings.tie_hosts and is_in_use(env.checkpoint_dir):
+            # The code or the data may have changed since, and the script would not know.
+            raise LaunchError(
+                f"An earlier run has left checkpoints in {env.checkpoint_dir}. To resume from "
+                f"them, add --name {request.job_name}. To start afresh, give another name."
+            )
+        environment.make_folders(env, request)
+        if env.is_leader and not request.output:
+            log.info("The results go to %s", env.output_dir)
 
     def with_script_inputs(self, env: Environment) -> Environment:
         assert isinstance(env, SageMakerEnvironment)
@@ -123,6 +127,21 @@ class PlainHosts(Platform):
         if cause.kind is Kind.LOST_HOST or Sign.HARDWARE in cause.signs or is_launcher_killed:
             return MACHINE_FAULT
         return cause.exit_code if cause.exit_code < 128 else 1
+
+    def _check(self, request: RunRequest, env: Environment) -> None:
+        has_several = len(env.hosts) > 1 or env.options.processes_per_host.integer(1, 1) > 1
+        if has_several and not env.settings.distribution:
+            raise LaunchError(
+                "The job has several hosts or processes, and each would train alone. Say how they "
+                "work together, as with --distribution torch_distributed. If the script connects "
+                "them itself, give --distribution none."
+            )
+        is_kept = self.keeps_its_folder or request.checkpoints or request.output
+        if env.settings.autosave and not is_kept:
+            raise LaunchError(
+                "autosave needs a folder that the next run finds again. Name one that all hosts "
+                "share, with --checkpoints."
+            )
 
     def _refuse_other_clusters(self) -> None:
         for name in _FOREIGN_SIZES:

@@ -84,7 +84,11 @@ def from_signs(signs: Signs, own_name: str) -> Membership:
             f"{count.key} is {total}, but nothing says which host this is. "
             f"Give each a --host-index of its own, from 0 to {total - 1}."
         )
-    number = index.integer(0, 0, total - 1)
+    if (number := index.integer(0, 0)) >= total:
+        raise LaunchError(
+            f"{index.key} is {number}, but {count.key} is only {total}. Give the true number of "
+            "hosts, and count them from 0."
+        )
     if number and not leader:
         raise LaunchError(
             f"{count.key} is {total}, but nothing says where host 0 is. "

@@ -26,6 +26,8 @@ class RunRequest(Record):
     source_dir: str
     #: By their names as hyperparameters.
     settings: Mapping[str, str]
+    #: The names and values of ``--env``, as a checksum.
+    env_digest: int
     processes_per_host: str
     mpi_options: str
     channels: Mapping[str, str]
@@ -50,10 +52,12 @@ class RunRequest(Record):
 
     @property
     def job_name(self) -> str:
-        """``--name``, or one that is the same wherever the same script has the same arguments."""
+        """``--name``, or one that differs for other code, arguments, variables, data or results."""
         if self.name:
             return self.name
         file = os.path.basename(self.script)
-        digest = zlib.crc32(ascii([file, self.command, *self.arguments]).encode())
+        work = self.source_dir or self.directory, self.script, self.command, self.arguments
+        data = self.env_digest, sorted(self.channels.items()), self.output, self.checkpoints
+        digest = zlib.crc32(ascii([work, data]).encode())
         stem = re.sub(r"\W+", "-", os.path.splitext(file)[0], flags=re.ASCII).strip("-")
         return f"{stem[:40] or 'job'}-{digest:08x}"

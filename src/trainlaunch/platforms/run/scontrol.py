@@ -19,7 +19,7 @@ from trainlaunch.system.programs import find_program, probe
 log = logging.getLogger("trainlaunch")
 
 # A stop waits for its answers, out of its grace.
-_QUICK_SECONDS, _PATIENT_SECONDS = 1, 10
+_QUICK_SECONDS, _PATIENT_SECONDS = 3, 10
 _NEVER = 1 << 40
 _OURS = "trainlaunch: "
 _LONGEST_COMMENT = 500
@@ -50,6 +50,9 @@ class Scontrol:
 
     def __init__(self, variables: Mapping[str, str]) -> None:
         self._job = variables.get("SLURM_JOB_ID", "")
+        if task := variables.get("SLURM_ARRAY_TASK_ID"):
+            # The last task's own id also means the whole array.
+            self._job = f"{variables.get('SLURM_ARRAY_JOB_ID')}_{task}"
         self._variables = {**variables, "SLURM_TIME_FORMAT": "%s"}
 
     def address_of(self, node: str) -> str:
@@ -89,6 +92,12 @@ class Scontrol:
         new = " | ".join(filter(None, (old.partition(_OURS)[0].rstrip(" |"), ours)))
         if new != old:
             self._ask("update", f"JobId={self._job}", f"Comment={new}")
+
+    def steps(self) -> dict[int, str]:
+        """The name of each of the job's running steps, by its id."""
+        listing = self._ask("--oneliner", "show", "step", self._job)
+        found = re.findall(r"(?m)^StepId=\S+\.(\d+) .*State=RUNNING .*? Name=(\S*)", listing)
+        return {int(step): name for step, name in found}
 
     def requeue(self) -> bool:
         if not find_program("scontrol", self._variables):

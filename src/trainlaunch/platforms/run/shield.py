@@ -25,6 +25,10 @@ def variables(inherited: Mapping[str, str]) -> dict[str, str]:
     return {"LD_PRELOAD": preload, _VARIABLE: str(daemon)}
 
 
+def is_on(variables: Mapping[str, str]) -> bool:
+    return _VARIABLE in variables
+
+
 def warnings(variables: Mapping[str, str]) -> list[str]:
     """Says what would keep a cancelled or preempted job from saving."""
     daemon, wrappers = _ancestry()
@@ -36,7 +40,7 @@ def warnings(variables: Mapping[str, str]) -> list[str]:
         for wrapper in wrappers
         if signal.SIGTERM not in (*wrapper["caught"], *wrapper["blocked"])
     ][:1]
-    if _VARIABLE not in variables:
+    if not is_on(variables):
         remedy = f"Install trainlaunch with a C compiler present ({system_line('gcc')})"
         found.append(
             "Slurm's signals will reach every process, and a data loader that dies of one can cost "

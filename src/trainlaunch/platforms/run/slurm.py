@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import signal
+import time
 from typing import Callable, Mapping, Sequence
 
 from trainlaunch.model.environment import Environment
@@ -18,6 +19,7 @@ from trainlaunch.platforms.run.membership import ALONE, Membership, from_signs, 
 from trainlaunch.platforms.run.request import RunRequest
 from trainlaunch.platforms.run.scontrol import Scontrol, expand_nodes
 from trainlaunch.platforms.sagemaker.toolkit import SageMakerEnvironment
+from trainlaunch.system import signals
 
 log = logging.getLogger("trainlaunch")
 
@@ -41,6 +43,7 @@ class Slurm(PlainHosts):
     """Runs ``srun train run``."""
 
     name = "slurm"
+    keeps_its_folder = True
 
     def __init__(self, variables: Mapping[str, str], *, is_launcher: bool = False) -> None:
         super().__init__(variables, is_launcher=is_launcher)
@@ -83,8 +86,8 @@ class Slurm(PlainHosts):
             or self._number("SLURM_STEP_ID") >= _FIRST_SPECIAL_STEP
         ):
             raise LaunchError(
-                "This is a Slurm job, but srun has not started train, so only this node would "
-                f"train. Put `srun --ntasks-per-node=1` before it. {ALONE}"
+                "This is a Slurm job, but srun has not started train, so it knows neither "
+                f"its nodes nor its stops. Put `srun --ntasks-per-node=1` before it. {ALONE}"
             )
         if self._number("SLURM_HET_SIZE") > 1:
             raise LaunchError(f"The parts of a heterogeneous job would train apart. {ALONE}")
@@ -113,27 +116,25 @@ class Slurm(PlainHosts):
         step = f"{self._number('SLURM_STEP_ID')} {self._number('SLURM_RESTART_COUNT')}"
         return usual.replace(job_id=f"{membership.job} {step}", voucher_dir=output_folder(request))
 
-    def check(self, request: RunRequest, env: Environment) -> None:
-        """Refuses nothing: the job's id is in the usual folder's name, and a requeue keeps it."""
+    def is_retry(self, request: RunRequest) -> bool:
+        return bool(self._number("SLURM_RESTART_COUNT"))
 
     def warnings(self, env: Environment) -> Sequence[str]:
-        return [*super().warnings(env), *shield.warnings(env.variables)]
+        return shield.warnings(env.variables)
 
     def grace_finder(self, env: Environment) -> Callable[[int], float | None] | None:
         given = {*RunRequest.read(env.variables).settings, *map(str.lower, env.variables)}
         return None if setting_key("stop_grace") in given else self._grace
 
     def finish(self, outcome: Outcome, host: str, mask: Callable[[str], str]) -> int:
+        is_exposed = self._env and not shield.is_on(self._env.variables)
+        if is_exposed and signals.first_stop() and not outcome.stopped:
+            # The script has had the signal before us, and has been quicker to end.
+            outcome = outcome.replace(stopped=True, stop_origin=signals.first_stop())
         if self._speaks_for_the_job(outcome):
             self._scontrol.comment(result_in_words(outcome))
-            if outcome.was_interrupted and outcome.stop_origin in self._warnings:
-                self._requeue()
-            elif (
-                outcome.was_interrupted
-                and self._scontrol.is_preempted()
-                and self._scontrol.requeue()
-            ):
-                log.info("The job has been preempted, and is requeued")
+            if outcome.was_interrupted:
+                self._requeue(is_warned=outcome.stop_origin in self._warnings)
         return super().finish(outcome, host, mask)
 
     def _grace(self, origin: int) -> float | None:
@@ -149,17 +150,39 @@ class Slurm(PlainHosts):
         first = next((host for host in self._env.hosts if host != lost), own)
         return own == first
 
-    def _requeue(self) -> None:
+    def _requeue(self, *, is_warned: bool) -> None:
         assert self._env
         done, most = self._number("SLURM_RESTART_COUNT"), self._env.settings.max_requeues
-        if done >= most:
+        is_preempted = self._scontrol.is_preempted()
+        if not (is_warned or is_preempted):
+            return
+        if done >= most and not is_preempted:
             log.warning(
                 "The job is not requeued: it has been %s (max_requeues)", counted(done, "time")
             )
-        elif self._scontrol.requeue():
-            log.info(
-                "The job is requeued, for time %d of at most %d (max_requeues)", done + 1, most
+        elif self._number("SLURM_STEP_NUM_TASKS") > len(self._env.hosts):
+            log.warning(
+                "Other tasks may be saving, so it is for the batch script to requeue the job"
             )
+        elif self._is_last_step() and self._scontrol.requeue():
+            log.info("The job is requeued")
+
+    def _is_last_step(self) -> bool:
+        """Waits for the job's other steps, whose saves a requeue would cut short.
+
+        Of steps that run the same program, the latest waits, and the others leave it to that.
+        """
+        own, deadline = self._number("SLURM_STEP_ID", -1), None
+        while others := (steps := self._scontrol.steps()).keys() - {own}:
+            if any(step > own and steps[step] == steps.get(own) for step in others):
+                return False
+            if deadline is None:
+                deadline = time.monotonic() + (self._grace(signal.SIGUSR1) or 0)
+                log.info("Waiting for the job's other steps to end, before it is requeued")
+            if time.monotonic() >= deadline:
+                break
+            time.sleep(1)
+        return True
 
     def _number(self, name: str, default: int = 0) -> int:
         text = self.variables.get(name, "")
