@@ -6,6 +6,8 @@ import os
 import sys
 from typing import TYPE_CHECKING, NoReturn
 
+from trainlaunch.platforms.run import RUN_FILE_VARIABLE, RUN_VARIABLE
+
 if TYPE_CHECKING:
     from trainlaunch.runners.base import Runner
 
@@ -20,7 +22,7 @@ def main(runner: Runner | None = None) -> NoReturn:
     if arguments[:1] == ["train"]:
         del arguments[0]
     # A script of ``train run`` that starts us means a job of its own.
-    for name in ("TRAINLAUNCH_RUN", "TRAINLAUNCH_RUN_FILE"):
+    for name in (RUN_VARIABLE, RUN_FILE_VARIABLE):
         os.environ.pop(name, None)
     if arguments:
         from trainlaunch.cli.commands import dispatch

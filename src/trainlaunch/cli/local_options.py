@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import re
-from typing import Any
+from typing import Any, Callable
 
 from trainlaunch.model.errors import LaunchError
 from trainlaunch.model.settings import distribution_name
@@ -85,9 +85,14 @@ def add_command(commands: Any) -> None:
     add("--stop-on", type=_pattern, metavar="REGEX", help="stop it when a line of a log matches")
     add("--kill-host", type=_kill, **repeated, metavar="NAME@SECONDS", help="lose that host")
     add("--kill-host-on", type=_kill_on, **repeated, metavar="NAME@REGEX", help="or at a line")
-    # With no default, these cannot undo the same option given before the word `local`.
+    add_dry_run(add, "every host")
+
+
+def add_dry_run(add: Callable[..., object], whose: str) -> None:
+    """Adds --dry-run and --json to a command, by its ``add_argument``."""
+    # With no default, these cannot undo the same option given before the command's name.
     switch = {"action": "store_true", "default": argparse.SUPPRESS}
-    add("--dry-run", **switch, help="print what every host would run")
+    add("--dry-run", **switch, help=f"print what {whose} would run")
     add("--json", **switch, help="with --dry-run: print it as JSON")
 
 

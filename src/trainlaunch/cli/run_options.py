@@ -9,7 +9,7 @@ import sys
 import zlib
 from typing import Any, Sequence
 
-from trainlaunch.cli.local_options import distribution
+from trainlaunch.cli.local_options import add_dry_run, distribution
 from trainlaunch.model.errors import SETTING_PREFIX, LaunchError, setting_key
 from trainlaunch.model.hyperparameters import named_values
 from trainlaunch.platforms.run.request import RunRequest
@@ -60,10 +60,7 @@ def add_command(commands: Any) -> None:
     )
     add("--output", metavar="DIR", help="for the model and the report; default: in ./train-output")
     add("--checkpoints", metavar="DIR", help="default: checkpoints in the output")
-    # With no default, these cannot undo the same option given before the word `run`.
-    switch = {"action": "store_true", "default": argparse.SUPPRESS}
-    add("--dry-run", **switch, help="print what this host would run")
-    add("--json", **switch, help="with --dry-run: print it as JSON")
+    add_dry_run(add, "this host")
 
 
 def variables_for(options: argparse.Namespace, arguments: Sequence[str]) -> dict[str, str]:

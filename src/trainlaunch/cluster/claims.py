@@ -37,7 +37,7 @@ class Claims:
         for shift in _SHIFTS:
             with contextlib.ExitStack() as trial:
                 ports = [port + shift for port in usual]
-                if all(_claim(trial, f"port-{port}") and is_free(port) for port in ports):
+                if all(_claim(trial, f"port-{port}") and _is_free(port) for port in ports):
                     self._held.enter_context(trial.pop_all())
                     return shift
         raise LaunchError("This host has no free ports for the job. End some of its other jobs.")
@@ -46,7 +46,7 @@ class Claims:
         self._held.close()
 
 
-def is_free(port: int) -> bool:
+def _is_free(port: int) -> bool:
     """Whether a server could listen there. A connection that has just closed is no obstacle."""
     try:
         socket.create_server(("", port)).close()

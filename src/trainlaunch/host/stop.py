@@ -190,9 +190,9 @@ class Stopping:
         processes, spared = self._agreement.as_savers(processes)
         warned = frozenset(p.pid for p in processes if is_first and self._origin in p.own_signals)
         # These would die of the stop's own signal.
-        spared_too = frozenset(p.pid for p in processes if p.pid in warned and not p.handler)
+        only_warned = frozenset(p.pid for p in processes if p.pid in warned and not p.handler)
         processes = [
-            p.replace(handler=_OWN_HANDLER) if p.pid in spared_too else p for p in processes
+            p.replace(handler=_OWN_HANDLER) if p.pid in only_warned else p for p in processes
         ]
         # Only now, or a saver could be gone before its wrappers are known.
         self._agreement.hold()
@@ -228,7 +228,7 @@ class Stopping:
             self._send(choice.suspended, SIGSTOP)
             fresh = choice.signalled - earlier.signalled - spared
             self._send(fresh & warned, self._origin)
-            self._send_once(fresh - spared_too, choice.forwarded)
+            self._send_once(fresh - only_warned, choice.forwarded)
             self._await_exit(choice.awaited, partial(self._saved, child, choice, is_first))
         self._report_saved()
 

@@ -7,7 +7,7 @@ from typing import Mapping
 
 from trainlaunch.model.environment import Environment
 from trainlaunch.platforms.base import Platform
-from trainlaunch.platforms.run import RUN_VARIABLE
+from trainlaunch.platforms.run import RUN_FILE_VARIABLE, RUN_VARIABLE
 from trainlaunch.platforms.sagemaker.platform import SageMaker
 from trainlaunch.runners.base import Runner
 
@@ -19,7 +19,7 @@ PLATFORMS: list[type[Platform]] = [SageMaker]
 
 def is_train_run(variables: Mapping[str, str]) -> bool:
     """Whether a process with these variables belongs to a job of ``train run``."""
-    return RUN_VARIABLE in variables or f"{RUN_VARIABLE}_FILE" in variables
+    return RUN_VARIABLE in variables or RUN_FILE_VARIABLE in variables
 
 
 def _candidates(variables: Mapping[str, str]) -> list[type[Platform]]:

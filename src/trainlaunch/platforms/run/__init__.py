@@ -2,3 +2,5 @@
 
 #: Holds the ``RunRequest``, for the launcher and then for scripts that load their job.
 RUN_VARIABLE = "TRAINLAUNCH_RUN"
+#: Names a file in its place, if the request is too large for a variable.
+RUN_FILE_VARIABLE = f"{RUN_VARIABLE}_FILE"

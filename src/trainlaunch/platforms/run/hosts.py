@@ -168,7 +168,9 @@ def typed_signs(request: RunRequest) -> Signs:
 
 def result_in_words(outcome: Outcome) -> str:
     """For a platform's own record of the job. It is empty if the job has run to its end."""
-    if outcome.cause or not outcome.stopped:
-        return outcome.cause.reason if outcome.cause else ""
+    if outcome.cause:
+        return outcome.cause.reason
+    if not outcome.stopped:
+        return ""
     name = signal_name(outcome.stop_origin or signal.SIGTERM)
     return f"stopped by {name}, and the script has ended well"

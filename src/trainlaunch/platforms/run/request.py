@@ -10,7 +10,7 @@ from typing import Mapping, Optional, Tuple
 
 from trainlaunch.model.platform import Roster
 from trainlaunch.model.record import Record, from_json, to_json
-from trainlaunch.platforms.run import RUN_VARIABLE
+from trainlaunch.platforms.run import RUN_FILE_VARIABLE, RUN_VARIABLE
 from trainlaunch.platforms.run.membership import Membership
 
 
@@ -43,7 +43,7 @@ class RunRequest(Record):
 
     @classmethod
     def read(cls, variables: Mapping[str, str]) -> "RunRequest":
-        text = variables.get(RUN_VARIABLE) or Path(variables[f"{RUN_VARIABLE}_FILE"]).read_text()
+        text = variables.get(RUN_VARIABLE) or Path(variables[RUN_FILE_VARIABLE]).read_text()
         request: RunRequest = from_json(cls, json.loads(text))
         return request
 
