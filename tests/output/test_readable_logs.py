@@ -1,5 +1,7 @@
 """The opening lines, rank_tags, log_ranks and progress_bar_interval."""
 
+import subprocess
+
 import pytest
 
 from harness import settings
@@ -110,3 +112,8 @@ def test_tags_never_enter_output_that_is_data(solo, shell):
     """
     job = solo({"run.sh": f"{shell} t.sh", "t.sh": script}, settings(rank_tags=True)).run()
     assert job.out.text.splitlines() == ["[algo-1] b'1\\n'", "[algo-1] 2 3 4", "[rank 0] 5"]
+
+
+def test_the_launchers_lines_never_continue_a_scripts(solo):
+    job = solo({"t.py": "print('50%', end='')"}).start(stderr=subprocess.STDOUT).wait()
+    assert "\n50%\ntrainlaunch: " in job.out.text

@@ -14,7 +14,7 @@ from trainlaunch.host.attempt import Child
 from trainlaunch.host.interface import SCRIPTS
 from trainlaunch.inject.lines import RANK_TAG, Lines
 from trainlaunch.model.environment import Environment
-from trainlaunch.system.relay import STDERR, STDOUT, Bytes, Outlet, Sink, WholeLines, tagged
+from trainlaunch.system.relay import STDERR, STDOUT, Bytes, Cursor, Outlet, Sink, WholeLines, tagged
 
 log = logging.getLogger("trainlaunch")
 
@@ -22,7 +22,7 @@ log = logging.getLogger("trainlaunch")
 FILE_LIMIT = 10 << 20
 _LAST_LINES, _LAST_BYTES = 50, 1 << 14
 # All proxies have the same pipe, in which large writes would interleave.
-_ENGINE_LOCK = threading.Lock()
+_ENGINE_PIPE = Cursor()
 
 
 class Output:
@@ -31,7 +31,7 @@ class Output:
     def __init__(self, env: Environment, streams: Sequence[int] = ()) -> None:
         """``streams`` holds other descriptors than our own stdout and stderr."""
         self._env = env
-        self._sinks = [Sink(one, threading.Lock()) for one in streams] or [STDOUT, STDERR]
+        self._sinks = [Sink(one) for one in streams] or [STDOUT, STDERR]
         self._files: dict[int, _RankFile] = {}
 
     def outlet(self, child: Child, stream: str) -> Outlet:
@@ -98,7 +98,7 @@ class ToEngine(WholeLines):
     """An outlet to a stream of a rank's proxy. It closes that when the rank's own has ended."""
 
     def __init__(self, descriptor: int) -> None:
-        super().__init__(Lines(), Sink(descriptor, _ENGINE_LOCK).write)
+        super().__init__(Lines(), Sink(descriptor, _ENGINE_PIPE).write)
         self._descriptor = descriptor
 
     def write(self, data: bytes, more: bool) -> None:

@@ -63,4 +63,4 @@ class BackgroundLog(_Handler):
 
     def _drain(self) -> None:
         while line := self._lines.get():
-            STDERR.write(line)
+            STDERR.write_line(line)

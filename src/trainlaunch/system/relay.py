@@ -22,6 +22,7 @@ _TRACEBACK, _CRASH = b"Traceback (most recent call last):", b"Fatal Python error
 #: At the end, how long a log may go unread: after a success, and after a failure or a stop.
 PATIENT_SECONDS, STALL_SECONDS = 60, 15
 
+_LINE_END_SECONDS = 0.1
 _CHUNK = 1 << 16
 _LARGEST_BACKLOG = 16 << 20
 _MEMORY = 1 << 15
@@ -40,13 +41,33 @@ def enlarge_for_flood(pipe: int, size: int, capacity: int = _OWN_PIPE) -> None:
                 fcntl.fcntl(pipe, _F_SETPIPE_SZ, capacity)
 
 
+class Cursor:
+    """The end of a file or pipe, at which one sink writes at a time."""
+
+    def __init__(self) -> None:
+        self.moved = threading.Condition()
+        #: When the last write was, if that has left a line unfinished.
+        self.mid_line_since = 0.0
+
+
 class Sink:
     """One of our own output streams."""
 
-    def __init__(self, descriptor: int, lock: threading.Lock) -> None:
+    def __init__(self, descriptor: int, cursor: Cursor | None = None) -> None:
         self._descriptor = descriptor
-        self._lock = lock
+        self._cursor = cursor or Cursor()
         self.written = 0
+
+    def write_line(self, line: bytes) -> None:
+        """Writes a line of our own, and never into the middle of a script's.
+
+        ``print`` writes a text and its newline separately. A progress bar's line never ends.
+        """
+        cursor = self._cursor
+        with cursor.moved:
+            seconds = cursor.mid_line_since + _LINE_END_SECONDS - time.monotonic()
+            has_ended = cursor.moved.wait_for(lambda: not cursor.mid_line_since, seconds)
+            self.write(line if has_ended else b"\n" + line)
 
     def write(self, data: bytes) -> None:
         """Blocks while the reader is slow. A stream that is gone is no reason to end a job."""
@@ -54,7 +75,10 @@ class Sink:
         if self.written > _LARGEST_BACKLOG:
             enlarge_for_flood(self._descriptor, len(data))
         rest = memoryview(data)
-        with self._lock, contextlib.suppress(OSError):
+        with self._cursor.moved, contextlib.suppress(OSError):
+            if data:
+                self._cursor.mid_line_since = 0 if data.endswith(b"\n") else time.monotonic()
+                self._cursor.moved.notify_all()
             while rest:
                 try:
                     count = os.write(self._descriptor, rest[:_CHUNK])
@@ -71,8 +95,8 @@ def _open_sinks() -> tuple[Sink, Sink]:
     except OSError:
         shared = False
     # Large writes to one pipe would interleave; a blocked stdout must not hold up another stream.
-    lock = threading.Lock()
-    return Sink(1, lock), Sink(2, lock if shared else threading.Lock())
+    cursor = Cursor()
+    return Sink(1, cursor), Sink(2, cursor if shared else None)
 
 
 STDOUT, STDERR = _open_sinks()

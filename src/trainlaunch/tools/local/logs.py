@@ -51,7 +51,7 @@ class Logs:
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
         descriptor = os.open(os.path.join(self._folder, f"{host}.log"), flags, 0o666)
         self._cleanup.callback(os.close, descriptor)
-        file = Sink(descriptor, threading.Lock())
+        file = Sink(descriptor)
         return self._stream(file, STDOUT, host, 1), self._stream(file, STDERR, host, 2)
 
     def close(self) -> None:
