@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from trainlaunch import Command, Plan
 from trainlaunch.cluster import messages as m
+from trainlaunch.cluster.messages import Profile
 from trainlaunch.diagnosis.stacks import Inspection
 from trainlaunch.diagnosis.wording import explain
 from trainlaunch.host.attempt import Host
@@ -48,6 +49,12 @@ class IdleMachine:
 
     def take_stacks(self, request, then):
         self.post(then, Inspection())
+
+    def take_pulse(self, then):
+        self.post(then, None)
+
+    def profile(self, trainees, then):
+        self.post(then, Profile())
 
     def examine(self, inquiry, then):
         self.post(then, None)

@@ -9,7 +9,7 @@ import collections
 import math
 import signal
 from dataclasses import dataclass, field
-from typing import Mapping, Sequence
+from typing import TYPE_CHECKING, Mapping, Sequence
 
 from trainlaunch.cluster import messages as m
 from trainlaunch.cluster.gatherings import LastCall, Writers
@@ -22,6 +22,9 @@ from trainlaunch.model.facts import ChildReport, Exit, Fact, Role, Task
 from trainlaunch.model.outcome import Doubt, Failure, Kind, Sign
 from trainlaunch.model.platform import Conventions
 from trainlaunch.model.settings import Settings
+
+if TYPE_CHECKING:
+    from trainlaunch.cluster.timekeeper import Timekeeper
 
 # How long a report that looks like an echo waits for its cause to come in.
 DOUBT_SECONDS = 1.5
@@ -56,6 +59,9 @@ class _AttemptState:
     survivors: Survivors
     writers: Writers
     last_call: LastCall = field(default_factory=LastCall)
+    timekeeper: Timekeeper | None = None
+    #: Where the ranks were, if the job was silent when it was stopped.
+    stuck_at: Mapping[str, Sequence[Place]] = field(default_factory=dict)
     ready: dict[str, m.Ready] = field(default_factory=dict)
     started_at: float | None = None
     #: The likeliest cause so far, and the facts that it rests on.
@@ -292,6 +298,8 @@ class Coordinator:
             attempt.last_call.hear(host, message, now)
         elif isinstance(message, m.Writing):
             attempt.writers.hear(host, message)
+        elif isinstance(message, m.Profile):
+            self._compare(host, message)
         elif isinstance(message, (m.Quiet, m.StacksRequested, m.Stacks)):
             self._news += attempt.watchdog.receive(host, message, now)
         else:
@@ -313,6 +321,19 @@ class Coordinator:
         else:
             attempt.started_at, self._restarting = now, []
             self._news.append(m.Start())
+
+    def _compare(self, host: str, profile: m.Profile) -> None:
+        # A short job never needs this.
+        from trainlaunch.cluster.timekeeper import Timekeeper
+
+        attempt = self._attempt
+        attempt.timekeeper = attempt.timekeeper or Timekeeper()
+        try:
+            found = [] if self.is_ending else attempt.timekeeper.hear(host, profile)
+        except Exception:
+            # A fault of ours must only cost a finding.
+            found, attempt.timekeeper = [], None
+        self._news += [m.Remark(one.topic, one.sentence, self._hosts[0]) for one in found]
 
     def _left(self, host: str, left: m.EndedWell, now: float) -> None:
         attempt = self._attempt
@@ -338,6 +359,7 @@ class Coordinator:
         if self._stop:
             return
         self._stop = stop
+        self._attempt.stuck_at = self._attempt.watchdog.silent_at
         # A host with no task of its own may have said so long ago, while ranks run there.
         self._attempt.busy = set(self._hosts) - self._lost.keys()
         self._attempt.deadline = (
@@ -391,6 +413,8 @@ class Coordinator:
         finding = attempt.watchdog.tick(now)
         if isinstance(finding, m.Note):
             self._news.append(finding)
+        elif isinstance(finding, m.Remark):
+            self._news += [finding] if attempt.busy and not self.is_ending else []
         elif finding and self.started and attempt.busy and not (self._stop or attempt.cause):
             if attempt.first_left:
                 note = who_had_left(attempt.first_left)
@@ -472,7 +496,10 @@ class Coordinator:
         if self._last_lost and now - self._last_lost[1] < LAUNCHER_SECONDS:
             facts.append(self._last_lost[0])
         attempt.cause = self._explain(facts)[0]
+        places: Mapping[str, Sequence[Place]]
         places = attempt.survivors.places(attempt.cause, now, after_stop=bool(self._stop))
+        if attempt.cause.kind is not Kind.HANG and not any(places.values()):
+            places = attempt.stuck_at
         # A restart that cannot begin has failed because of the last failure, and not the first.
         earlier = self._first_failure if self.started or not self._restart else self._restart.cause
         return self._explain(facts, places=places, earlier=earlier)[0]

@@ -75,9 +75,11 @@ class Follower(Link):
             self.next_tick = self.now
         if self._is_alone:
             return
-        self._said.append(message)
+        number = wire.UNNUMBERED if m.is_passing(message) else len(self._said)
+        if number != wire.UNNUMBERED:
+            self._said.append(message)
         if self._current:
-            self._current.send({**wire.to_frame(message), "n": len(self._said) - 1})
+            self._current.send({**wire.to_frame(message), "n": number})
         # These waits end even when peer_timeout is off.
         if isinstance(message, m.ForLaunch) and isinstance(message.message, m.Failed):
             self._launch_patience = partition_patience(self.tie.settings, self._restarts)

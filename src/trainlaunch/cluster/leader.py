@@ -110,9 +110,11 @@ class Leader(Link):
         if peer.retired:
             self.drop(peer.retired)
             peer.retired = None
-        # After a reconnection the follower repeats everything that it has said.
-        if frame["type"] != "ping" and wire.field(frame, "n", int) == peer.received:
-            peer.received += 1
+        if frame["type"] == "ping":
+            return
+        # After a reconnection the follower repeats everything that it has numbered.
+        if (number := wire.field(frame, "n", int)) in (peer.received, wire.UNNUMBERED):
+            peer.received += number == peer.received
             self._receive(connection.host, wire.from_frame(ToLeader, frame))
 
     def on_end(self, connection: Connection, error: wire.WireError | None) -> None:

@@ -13,6 +13,8 @@ from trainlaunch.model.outcome import Failure
 from trainlaunch.model.platform import Conventions
 from trainlaunch.model.settings import Settings
 
+_NOT_REPEATED = (m.EndedWell, m.Profile, m.Quiet, m.RankDying, m.StacksRequested)
+
 
 class Fallback:
     """Follows what the leader has been told and has said, so that it can take its place."""
@@ -41,7 +43,7 @@ class Fallback:
     def said(self, message: m.ToCoordinator, now: float) -> list[m.ToHosts]:
         if self._own:
             return self._own.receive(self._host, message, now)
-        if not isinstance(message, (m.EndedWell, m.Quiet, m.RankDying, m.StacksRequested)):
+        if not isinstance(message, _NOT_REPEATED):
             self._said.append(message)
         if isinstance(message, m.Retried):
             self._said = [

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 from typing import Optional, Tuple, Union
 
 from trainlaunch.diagnosis.places import Place
+from trainlaunch.model.events import Topic
 from trainlaunch.model.facts import Exit, Fact
 from trainlaunch.model.outcome import Failure, Outcome
 from trainlaunch.model.platform import Roster
+from trainlaunch.model.profile import RankProfile, Step
 from trainlaunch.model.record import Record
 
 
@@ -193,6 +195,21 @@ class Quiet(Record):
     has_progressed: bool = True
     #: They have shown none at all, and ``startup_timeout`` has passed.
     is_late: bool = False
+    #: They have printed nothing for ``quiet_notice``.
+    is_silent: bool = False
+    #: A library's complaint that is all they have printed meanwhile.
+    complaint: str = ""
+
+
+@dataclass(frozen=True)
+class Profile(Record):
+    """Where this host's ranks have spent the last few seconds. It may be lost on its way."""
+
+    ranks: Tuple[RankProfile, ...] = ()
+    #: The bytes of memory that are left.
+    room: int = 0
+    #: The latest value of each count in the output.
+    steps: Tuple[Step, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -233,6 +250,7 @@ ToCoordinator = Union[
     Retried,
     Cleared,
     Quiet,
+    Profile,
     RuleBroken,
     StacksRequested,
     RankDying,
@@ -336,6 +354,16 @@ class Note(Record):
 
 
 @dataclass(frozen=True)
+class Remark(Record):
+    """Why the job is slow, or where it stands in silence. It is for every host's report."""
+
+    topic: Topic
+    text: str
+    #: The one host that logs it.
+    speaker: str
+
+
+@dataclass(frozen=True)
 class Restart(Record):
     """In place of a verdict: every host ends its processes, and starts them again."""
 
@@ -381,6 +409,7 @@ ToHosts = Union[
     LeaderDone,
     Inspect,
     Note,
+    Remark,
     Restart,
     AllCleared,
     Verdict,
@@ -412,6 +441,11 @@ class FromLaunch(Record):
 ToLeader = Union[ToCoordinator, ForLaunch]
 #: The leader's end of the link sends the roster itself.
 FromLeader = Union[ToHosts, FromLaunch, Roster]
+
+
+def is_passing(message: ToLeader) -> bool:
+    """Whether another like it will follow soon, so that the link need not keep it."""
+    return isinstance(message.message if isinstance(message, ForLaunch) else message, Profile)
 
 
 @dataclass(frozen=True)

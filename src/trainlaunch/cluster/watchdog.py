@@ -3,10 +3,20 @@
 from __future__ import annotations
 
 import math
-from typing import Sequence
+from typing import Mapping, Sequence
 
-from trainlaunch.cluster.messages import Inspect, Note, Quiet, Stacks, StacksRequested, ToHosts
+from trainlaunch.cluster.messages import (
+    Inspect,
+    Note,
+    Quiet,
+    Remark,
+    Stacks,
+    StacksRequested,
+    ToHosts,
+)
 from trainlaunch.diagnosis.places import Place, summarise
+from trainlaunch.model.errors import setting_key
+from trainlaunch.model.events import Topic
 from trainlaunch.model.outcome import Doubt, Failure, Kind, Sign
 from trainlaunch.model.settings import Settings
 
@@ -19,13 +29,17 @@ _NO_NEWS = Quiet(False, has_progressed=False)
 
 
 class Watchdog:
-    """Finds a hang, and shows the stacks on request."""
+    """Finds a hang, says where a silent job stands, and shows the stacks on request."""
 
     def __init__(self, hosts: Sequence[str], settings: Settings) -> None:
         self._hosts, self._settings = hosts, settings
         self._states: dict[str, Quiet] = {}
         self._answers: dict[str, Stacks] = {}
         self._deadline: float | None = None
+        #: The stacks that are being taken are only for the notice of silence.
+        self._is_for_notice = False
+        #: Once that has been given, and for as long as the silence lasts: where the ranks are.
+        self._silent_at: dict[str, Sequence[Place]] | None = None
 
     def receive(
         self, host: str, message: Quiet | StacksRequested | Stacks, now: float
@@ -35,12 +49,17 @@ class Watchdog:
             return []
         if isinstance(message, Quiet):
             self._states[host] = message
-        if self._deadline is None and (isinstance(message, StacksRequested) or self._broken_limit):
-            self._answers, self._deadline = {}, now + ANSWER_SECONDS
-            return [Inspect()]
-        return []
+            self._silent_at = self._silent_at if message.is_silent else None
+        is_wanted = isinstance(message, StacksRequested) or bool(self._broken_limit)
+        if self._deadline is not None and not (is_wanted and self._is_for_notice):
+            return []
+        if not (is_wanted or (self._is_silent and self._silent_at is None)):
+            return []
+        self._answers, self._deadline = {}, now + ANSWER_SECONDS
+        self._is_for_notice = not is_wanted
+        return [Inspect(may_interrupt=is_wanted)]
 
-    def tick(self, now: float) -> Failure | Note | None:
+    def tick(self, now: float) -> Failure | Note | Remark | None:
         """Gives the hang or the stacks' summary, once every host has answered or time is up.
 
         Hosts say whether they are still quiet before they answer, so no late line is missed.
@@ -51,14 +70,41 @@ class Watchdog:
             return None
         self._deadline = None
         answered = [host for host in self._hosts if host in self._answers]
-        sentence, details = summarise({host: self._answers[host].places for host in answered})
+        places: dict[str, Sequence[Place]] = {host: self._answers[host].places for host in answered}
+        sentence, details = summarise(places)
         if silent := [host for host in self._hosts if host not in self._answers]:
             sentence += f"; no answer from {', '.join(silent[:5])}"
+        if self._is_for_notice:
+            self._silent_at = places if self._is_silent else None
+            return self._notice(sentence) if self._is_silent else None
         if not (limit := self._broken_limit):
             return Note(f"Stacks: {sentence}")
         what = "progress" if self._settings.progress_pattern else "output"
         summary = f"no {what} for {getattr(self._settings, limit):g} s ({limit}): {sentence}"
+        details = "\n".join(filter(None, (self._complaint, details)))
         return Failure(self._hosts[0], summary, details, kind=Kind.HANG)
+
+    @property
+    def silent_at(self) -> Mapping[str, Sequence[Place]]:
+        """Where the ranks were at the notice, if the job has been silent ever since."""
+        return self._silent_at or {}
+
+    def _notice(self, sentence: str) -> Remark:
+        settings = self._settings
+        sentences = [f"No output for {settings.quiet_notice:g} s: {sentence}", self._complaint]
+        if not settings.hang_timeout:
+            sentences.append(f"To have such a job ended, set {setting_key('hang_timeout')}")
+        return Remark(Topic.SILENCE, ". ".join(filter(None, sentences)), self._hosts[0])
+
+    @property
+    def _complaint(self) -> str:
+        states = ((host, self._states.get(host, _NO_NEWS)) for host in self._hosts)
+        found = (f'{host} only repeats "{s.complaint}"' for host, s in states if s.complaint)
+        return next((f"A library on {text}" for text in found), "")
+
+    @property
+    def _is_silent(self) -> bool:
+        return all(self._states.get(host, _NO_NEWS).is_silent for host in self._hosts)
 
     @property
     def _broken_limit(self) -> str:

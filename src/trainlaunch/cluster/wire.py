@@ -5,11 +5,21 @@ from __future__ import annotations
 import json
 from typing import Any, Dict, Iterator
 
-from trainlaunch.cluster.messages import Failed, ForLaunch, FromLeader, Stacks, Suspected, ToLeader
+from trainlaunch.cluster.messages import (
+    Failed,
+    ForLaunch,
+    FromLeader,
+    Profile,
+    Stacks,
+    Suspected,
+    ToLeader,
+)
 from trainlaunch.diagnosis.wording import explain
 from trainlaunch.model.record import from_json, to_json
 
-VERSION = 7
+VERSION = 8
+#: The number of a frame that is not sent again after a reconnection.
+UNNUMBERED = -1
 LONGEST_LINE = 1 << 16
 
 Frame = Dict[str, Any]
@@ -106,6 +116,12 @@ def to_frame(message: ToLeader | FromLeader) -> Frame:
         )
     while isinstance(message, Stacks) and len(json.dumps(frame)) > LONGEST_LINE - 1000:
         del frame["places"][-1]
+    while isinstance(message, Profile) and len(json.dumps(frame)) > LONGEST_LINE - 1000:
+        # On a host with very many ranks, each gives up its smallest spot.
+        for rank in frame["ranks"]:
+            rank["spots"].sort(key=lambda spot: -spot["seconds"])
+            del rank["spots"][-1:], rank["workers"][1:]
+        frame["ranks"] = [rank for rank in frame["ranks"] if rank["spots"]]
     return frame
 
 

@@ -7,85 +7,103 @@ import dataclasses
 import itertools
 import json
 import os
+import re
+import sys
 import time
-from typing import Any, Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
 from trainlaunch import __version__
 from trainlaunch.model import events as ev
+from trainlaunch.model.course import Course
 from trainlaunch.model.environment import Environment
 from trainlaunch.model.outcome import Failure, Outcome
+from trainlaunch.model.record import Record
 from trainlaunch.model.report import (
     SIZE_LIMIT,
     Report,
     ReportedAttempt,
     ReportedCause,
+    ReportedCheckpoint,
     ReportedFailure,
     ReportedOutcome,
     ReportedProcess,
     ReportedStacks,
+    ReportedWarning,
     Span,
 )
 from trainlaunch.model.samples import Sample
 from trainlaunch.system.hardware import memory_limit
 
+_PACKAGES = (
+    "accelerate|datasets|deepspeed|horovod|jax|keras|lightning|mpi4py|mxnet|numpy|peft|ray|sagemaker"
+    "|pytorch_lightning|scikit_learn|tensorflow|torch|transformers|trl|xgboost|nvidia_nccl"
+)
 
-def write_report(
-    env: Environment,
-    outcome: Outcome,
-    samples: Sequence[Sample],
-    distribution: str,
-    mask: Callable[[str], str],
-) -> None:
+
+@dataclass(frozen=True)
+class Account(Record):
+    """What a host knows of its job so far."""
+
+    events: Sequence[ev.Event]
+    #: None while it runs.
+    outcome: Outcome | None
+    samples: Sequence[Sample]
+    distribution: str
+    #: By the attempt's number.
+    courses: Mapping[int, Course] = field(default_factory=dict)
+    #: The time and the text of each.
+    warnings: Sequence[tuple[float, str]] = ()
+    #: The path of each that has been seen, and the time of its last change. The oldest is first.
+    checkpoints: Sequence[tuple[str, float]] = ()
+
+
+def write_report(path: str, env: Environment, account: Account, mask: Callable[[str], str]) -> None:
     """Writes it whole or not at all."""
-    path = os.path.join(env.report_dir, f"{env.current_host}.json")
     try:
-        built = build_report(
-            env,
-            outcome,
-            samples,
-            distribution=distribution,
-            memory_limit=memory_limit(),
-            now=time.time(),
-        )
-        os.makedirs(env.report_dir, exist_ok=True)
+        built = build_report(env, account, memory_limit=memory_limit(), now=time.time())
+        os.makedirs(os.path.dirname(path), exist_ok=True)
         with open(f"{path}.part", "w") as file:
-            file.write(encode(built, mask))
+            file.write(encode(built.replace(packages=_versions()), mask))
         os.replace(f"{path}.part", path)
     finally:
         with contextlib.suppress(OSError):
             os.unlink(f"{path}.part")
 
 
-def build_report(
-    env: Environment,
-    outcome: Outcome,
-    samples: Sequence[Sample],
-    *,
-    distribution: str,
-    memory_limit: int,
-    now: float,
-) -> Report:
-    events = outcome.events
+def build_report(env: Environment, account: Account, *, memory_limit: int, now: float) -> Report:
+    events, outcome = account.events, account.outcome
     by_attempt = itertools.groupby(events, lambda event: event.attempt)
-    cause = _cause(outcome.cause) if outcome.cause else None
+    cause = _cause(outcome.cause) if outcome and outcome.cause else None
+    start = events[0].time if events else now
     return Report(
         job_name=env.job_name,
         host=env.current_host,
         hosts=env.hosts,
-        distribution=distribution,
+        distribution=account.distribution,
         instance_type=env.instance_type,
         cpus=env.devices.cpus,
         gpus=env.devices.gpus,
         memory_limit=memory_limit,
-        start=events[0].time if events else now,
+        start=start,
         end=now,
-        outcome=ReportedOutcome(outcome.succeeded, outcome.stopped, cause, outcome.exit_code),
-        failures=_failures(outcome, now),
-        attempts=tuple(_attempt(number, list(own), now) for number, own in by_attempt),
-        samples=tuple(samples),
+        outcome=ReportedOutcome(outcome.succeeded, outcome.stopped, cause, outcome.exit_code)
+        if outcome
+        else None,
+        failures=_failures(account, now),
+        attempts=tuple(
+            _attempt(number, list(own), account.courses.get(number, Course()), now)
+            for number, own in by_attempt
+        ),
+        samples=tuple(account.samples),
         shortened=False,
         tolerated_crashes=tuple(event for event in events if isinstance(event, ev.CrashTolerated)),
         trainlaunch_version=__version__,
+        findings=tuple(event for event in events if isinstance(event, ev.Remarked)),
+        warnings=tuple(itertools.starmap(ReportedWarning, account.warnings)),
+        checkpoints=_checkpoints(account, start),
+        command=_command(events),
+        settings=env.settings.changed(),
     )
 
 
@@ -116,17 +134,49 @@ def _cause(failure: Failure) -> ReportedCause:
     )
 
 
-def _failures(outcome: Outcome, now: float) -> tuple[ReportedFailure, ...]:
-    found = [(event.time, event.attempt, one) for event, one in ev.failures_in(outcome.events)]
-    if outcome.cause and not found:
-        found = [(now, 0, outcome.cause)]
+def _versions() -> dict[str, str]:
+    """The main packages of the launcher's Python. The script's requirements go there too."""
+    found: dict[str, str] = {}
+    for folder in sys.path:
+        with contextlib.suppress(OSError):
+            names = "\n".join(os.listdir(folder))
+            pattern = rf"(?im)^((?:{_PACKAGES})(?:_cpu|_cu\d+)?)-(.+)\.dist-info$"
+            found = {**dict(re.findall(pattern, names)), **found}
+    return {"python": sys.version.split()[0], **dict(sorted(found.items()))}
+
+
+def _command(events: Sequence[ev.Event]) -> tuple[str, ...]:
+    """The last script that was started here. Under a training module, that is its launch's."""
+    started = (event for event in reversed(events) if isinstance(event, ev.ProcessStarted))
+    return next((event.argv for event in started if event.role in ("task", "rank")), ())
+
+
+def _checkpoints(account: Account, start: float) -> tuple[ReportedCheckpoint, ...]:
+    # A download gives files any time, so a number in the name says more.
+    before = [path for path, time in account.checkpoints if time < start]
+    before.sort(key=lambda path: [int(n[-18:]) for n in re.findall("[0-9]+", path)])
+    resumed = (event for event in account.events if isinstance(event, ev.CheckpointResumed))
+    found = [
+        *(ReportedCheckpoint(start, "found", path) for path in before[-1:]),
+        *(ReportedCheckpoint(event.time, "resumed", event.path) for event in resumed),
+        *(ReportedCheckpoint(t, "written", path) for path, t in account.checkpoints if t >= start),
+    ]
+    return tuple(sorted(found, key=lambda one: one.time))
+
+
+def _failures(account: Account, now: float) -> tuple[ReportedFailure, ...]:
+    found = [(event.time, event.attempt, one) for event, one in ev.failures_in(account.events)]
+    if account.outcome and account.outcome.cause and not found:
+        found = [(now, 0, account.outcome.cause)]
     return tuple(
         ReportedFailure(**vars(_cause(failure)), time=time, attempt=attempt)
         for time, attempt, failure in found
     )
 
 
-def _attempt(number: int, events: Sequence[ev.Event], now: float) -> ReportedAttempt:
+def _attempt(
+    number: int, events: Sequence[ev.Event], course: Course, now: float
+) -> ReportedAttempt:
     ended = next((e for e in reversed(events) if isinstance(e, ev.AttemptEnded)), None)
     began = [event for event in events if isinstance(event, ev.ActivityBegan)]
     ends = [*(event.time for event in began[1:]), ended.time if ended else now]
@@ -136,6 +186,9 @@ def _attempt(number: int, events: Sequence[ev.Event], now: float) -> ReportedAtt
         tuple(Span(one.activity, one.time, max(end, one.time)) for one, end in zip(began, ends)),
         _processes(events),
         tuple(ReportedStacks(e.time, e.groups) for e in events if isinstance(e, ev.StacksTaken)),
+        course.training_began,
+        course.saving_seconds,
+        tuple(course.steps),
     )
 
 

@@ -14,7 +14,8 @@ from trainlaunch.model.events import StackGroup
 from trainlaunch.model.facts import Frame, Role, innermost_own
 from trainlaunch.model.record import Record
 
-_COLLECTIVE = (
+#: The names of the calls in which a rank waits for others.
+COLLECTIVE = (
     r"(?i)all_?(reduce|gather|to_?all)|reduce_scatter|barrier|broadcast|bcast|synchronize"
     r"|run_backward|^backward$|init_process_group|^i?recv$|_sync_(params|buffers|module)"
 )
@@ -133,7 +134,7 @@ def _locate(
         mask(source)[:80],
         inner=_place(in_library)[:80] if in_library else "",
         worker=_place(work[0])[:80] if work and is_loading else "",
-        in_collective=any(re.search(_COLLECTIVE, name) for name in inner or called),
+        in_collective=any(re.search(COLLECTIVE, name) for name in inner or called),
     )
 
 

@@ -173,7 +173,8 @@ class Attempt:
             self.fail(pid)
         else:
             child.pid = pid
-            self.record(events.ProcessStarted, command.name, purpose.value, command.rank, pid)
+            fields = command.name, purpose.value, command.rank, pid, tuple(command.argv)
+            self.record(events.ProcessStarted, *fields)
         return child
 
     def exited(self, child: Child, status: int) -> None:

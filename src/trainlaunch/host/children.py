@@ -29,6 +29,7 @@ from trainlaunch.system.spawning import Inheritance, spawn
 if TYPE_CHECKING:
     from trainlaunch.host.machine import RealMachine
     from trainlaunch.host.patterns import Patterns
+    from trainlaunch.host.profiler import Profiler
     from trainlaunch.host.survey import Surveyor
 
 log = logging.getLogger("trainlaunch")
@@ -60,6 +61,12 @@ class Children:
 
         address = self.variables.address
         return Surveyor(self._env.current_host, address, self.processes, self.control)
+
+    @cached_property
+    def profiler(self) -> Profiler:
+        from trainlaunch.host.profiler import Profiler
+
+        return Profiler(self.control)
 
     def spawn(self, child: Child) -> int:
         command, inheritance, descriptors = child.command, self._inheritance, []

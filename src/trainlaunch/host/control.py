@@ -50,6 +50,8 @@ class Client:
     #: For a Python: its latest answer, and what faulthandler has written.
     state: control.PythonState | None = None
     dump: str = ""
+    #: Its samples that have yet to be taken.
+    sampled: control.StacksSampled | None = None
     #: For a Python that calls ``should_stop``: the memory in which it counts.
     counter: memoryview | None = None
 
@@ -136,6 +138,25 @@ class ControlSocket:
                 seconds,
             )
             return {client.id: client.state for client in asked if client.state}
+
+    def take_samples(
+        self, connections: Iterable[int], seconds: float
+    ) -> dict[int, control.StacksSampled]:
+        """Asks Pythons for their samples. An answer that comes too late is given the next time."""
+        with self._changed:
+            asked = [self.clients[c] for c in connections if c in self.clients]
+            late = {client.id: client.sampled for client in asked if client.sampled}
+            for client in asked:
+                client.sampled = None
+                self.answer(client.id, control.SAMPLE)
+            self._changed.wait_for(
+                lambda: all(client.sampled or client.id not in self.clients for client in asked),
+                seconds,
+            )
+            found = {client.id: client.sampled for client in asked if client.sampled}
+            for client in asked:
+                client.sampled = None
+            return {**late, **found}
 
     def hold_counters(self, connections: Sequence[int]) -> dict[int, int]:
         """Tells Pythons of the stop, and gives their calls so far. None passes a further one."""
@@ -231,6 +252,8 @@ class ControlSocket:
         message = _KINDS[kind](**fields)
         if isinstance(message, control.PythonState):
             client.state = message
+        elif isinstance(message, control.StacksSampled):
+            client.sampled = message
         elif isinstance(message, control.StepFailed):
             self.step_failure = message
         elif isinstance(message, control.PythonStarted) and not self._has_room_for(client, message):

@@ -14,7 +14,14 @@ from typing import TYPE_CHECKING, Callable, Hashable, Mapping, Protocol, Sequenc
 from trainlaunch.model.record import Record
 
 if TYPE_CHECKING:
-    from trainlaunch.cluster.messages import Inspect, Invitation, Member, Ready, ToCoordinator
+    from trainlaunch.cluster.messages import (
+        Inspect,
+        Invitation,
+        Member,
+        Profile,
+        Ready,
+        ToCoordinator,
+    )
     from trainlaunch.diagnosis.stacks import Inspection
     from trainlaunch.host.attempt import Child
     from trainlaunch.host.lifecycle import Lifecycle
@@ -60,6 +67,9 @@ class OutputTimes:
     last_progress: float = 0
     #: Nobody is reading the log.
     is_blocked: bool = False
+    #: A complaint that is all it has printed since ``last_news``, again and again.
+    repeated: str = ""
+    last_news: float = 0
 
 
 @dataclass(frozen=True)
@@ -92,6 +102,15 @@ class Watched:
     is_exiting: bool
 
 
+@dataclass
+class Trainee:
+    """A watched Python that is a rank or the user's program, with its data loaders' workers."""
+
+    python: Watched
+    rank: int | None
+    workers: list[Watched]
+
+
 class Machine(Protocol):
     """Does to one host what its life cycle decides.
 
@@ -109,7 +128,8 @@ class Machine(Protocol):
     def log_wait(self, seconds: float, awaited: str) -> None:
         """Says what the host waits for. If ``awaited`` is empty, the machine knows."""
 
-    def log_silence(self, seconds: float) -> None: ...
+    def log_silence(self, notice: str) -> None:
+        """Gives the notice of silence, with what the processes here use."""
 
     def log_slow_exit(self, python: Python, seconds: float) -> None:
         """Says why a Python whose program has ended is still there."""
@@ -171,6 +191,12 @@ class Machine(Protocol):
         """
 
     def take_stacks(self, request: Inspect, then: Callable[[Inspection], None]) -> None: ...
+
+    def take_pulse(self, then: Callable[[Hashable], None]) -> None:
+        """Gives a value that stays the same while the script's threads stand still, or None."""
+
+    def profile(self, trainees: Sequence[Trainee], then: Callable[[Profile], None]) -> None:
+        """Gives where they have spent their time since they were last asked."""
 
     def catch_up(self, then: Callable[[None], None]) -> None:
         """Waits until ``fail_pattern`` has been tried on all that the script has printed."""

@@ -22,9 +22,17 @@ from trainlaunch.diagnosis.wording import without_restart
 from trainlaunch.host.agreement import Agreement
 from trainlaunch.host.attempt import Attempt, Child, Host
 from trainlaunch.host.engine import Engine
-from trainlaunch.host.interface import SCRIPTS, Machine, OutputTimes, Purpose, Schedule, Watched
+from trainlaunch.host.interface import (
+    SCRIPTS,
+    Machine,
+    OutputTimes,
+    Purpose,
+    Schedule,
+    Trainee,
+    Watched,
+)
 from trainlaunch.host.launches import Launches
-from trainlaunch.host.progress import Inspecting, Silence
+from trainlaunch.host.progress import Inspecting, Profiling, Silence
 from trainlaunch.host.pythons import Pythons
 from trainlaunch.host.start import Starting
 from trainlaunch.host.stop import Stopping
@@ -151,6 +159,8 @@ class Lifecycle:
                 self._inspecting.inspect(message)
         elif isinstance(message, m.Note):
             self._machine.log(logging.WARNING, message.text)
+        elif isinstance(message, m.Remark):
+            self._profiling.hear(message)
         elif isinstance(message, m.Stop):
             self._agreement.may_save = message.may_save or bool(self.stop_signal)
             self.on_stop(message.signal, message.terms)
@@ -194,6 +204,8 @@ class Lifecycle:
         elif isinstance(message, control.CounterShared):
             if self._is_active:
                 self._agreement.join(connection, message)
+        elif isinstance(message, control.Resumed):
+            self._attempt.record(events.CheckpointResumed, message.path)
         elif isinstance(message, control.Autosaved):
             if self._stopping and self._is_active:
                 self._stopping.autosaved(message)
@@ -239,6 +251,7 @@ class Lifecycle:
         self._starting = Starting(self._attempt)
         self._engine: Engine | None = None
         self._silence = Silence(self._attempt)
+        self._profiling = Profiling(self._attempt, self._trainees)
         self._agreement = Agreement(self._attempt)
         self._stopping: Stopping | None = None
         self._writes = Writes(self._attempt)
@@ -310,6 +323,11 @@ class Lifecycle:
             if self.is_before_script:
                 self._silence.start_over()
             self._silence.check(output)
+            self._profiling.check()
+
+    def _trainees(self) -> Sequence[Trainee]:
+        # A training module's launch profiles its own.
+        return () if self._launches.running() else self._pythons.trainees()
 
     def on_line_matched(self, failure: Failure) -> None:
         """A line of the script's matches ``fail_pattern``."""

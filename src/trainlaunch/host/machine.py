@@ -12,12 +12,14 @@ import queue
 import signal
 import time
 from functools import partial
-from typing import TYPE_CHECKING, Callable, Mapping, Protocol, Sequence, TypeVar
+from typing import TYPE_CHECKING, Callable, Hashable, Mapping, Protocol, Sequence, TypeVar
 
 from trainlaunch.checkpoints import is_in_use
+from trainlaunch.cluster.messages import Profile
 from trainlaunch.host.children import Children
-from trainlaunch.host.interface import Inquiry, OutputTimes, Planned, Watched
+from trainlaunch.host.interface import Inquiry, OutputTimes, Planned, Trainee, Watched
 from trainlaunch.host.lifecycle import Lifecycle
+from trainlaunch.host.reading import Reader
 from trainlaunch.host.sampler import Sampler
 from trainlaunch.inject import procfs
 from trainlaunch.model.outcome import Failure, Outcome
@@ -128,6 +130,8 @@ class RealMachine:
         #: For each open ``await_exit``: the processes that are left, and the statuses so far.
         self._waits: dict[Callable[..., None], tuple[set[int], dict[int, int]]] = {}
         self._is_stopping = False
+        self._reader = Reader()
+        self._is_launch = host.is_launch
         self.link = join(partial(self.post, self.lifecycle.on_message))
 
     def post(self, happen: Callable[..., None], *arguments: object) -> None:
@@ -154,10 +158,15 @@ class RealMachine:
             for relay in relays:
                 # A log that nobody reads must not keep the script from saving.
                 relay.make_room()
+        # The job's own machine reads the output of its launches too.
+        if not self._is_launch and (step := self._reader.look(relays, self.loop.epoch)):
+            self.sampler.course.note_step(step)
         return OutputTimes(
             self.loop.epoch + max((relay.last_output for relay in relays), default=0),
             self.loop.epoch + max((children.last_progress for children in everyone), default=0),
             any(relay.is_blocked for relay in relays),
+            self._reader.repeated,
+            self.loop.epoch + self._reader.last_news,
         )
 
     def close(self) -> None:
@@ -179,7 +188,7 @@ class RealMachine:
         awaited = awaited or preparing or self.link.waiting_for()
         log.info("Waiting for %s (%d s so far)", awaited, seconds)
 
-    def log_silence(self, seconds: float) -> None:
+    def log_silence(self, notice: str) -> None:
         surveyors = [children.surveyor for children in self._all_children()]
 
         def measure() -> None:
@@ -187,9 +196,8 @@ class RealMachine:
 
             cores, memory = usage([process for one in surveyors for process in one.marked()])
             log.info(
-                "No output for %d s. The job's processes here use %d%% of a core and %d MB of "
-                "memory",
-                *(seconds, 100 * cores, memory / 1e6),
+                "%s. The job's processes here use %d%% of a core and %d MB of memory",
+                *(notice, 100 * cores, memory / 1e6),
             )
 
         run_beside("usage", measure)
@@ -233,6 +241,8 @@ class RealMachine:
     def prepare(self, attempt: int, then: Callable[[Step | Planned | Failure], None]) -> None:
         if not self._preparation:
             self.attempt, self._preparation = attempt, self._prepare(attempt)
+            if not self._is_launch:
+                self.sampler.begin_attempt(attempt)
             try:
                 self._current = Children(self, self._preparation.variables, self._inheritance)
             except Exception as error:
@@ -328,11 +338,7 @@ class RealMachine:
     def take_stacks(self, request: Inspect, then: Callable[[Inspection], None]) -> None:
         from trainlaunch.diagnosis.stacks import Inspection, inspection_of
 
-        asked = [
-            (one._current, one.lifecycle.watched(with_failed=not request.after_failure))
-            for one in (self, *self.launches)
-            if one._current
-        ]
+        asked = self._watched(with_failed=not request.after_failure)
 
         def take() -> Inspection:
             from trainlaunch.host.evidence import read_line
@@ -349,6 +355,40 @@ class RealMachine:
             return Inspection()
 
         self._beside("stacks", take, then, nothing)
+
+    def _watched(self, *, with_failed: bool) -> list[tuple[Children, list[Watched]]]:
+        return [
+            (one._current, one.lifecycle.watched(with_failed=with_failed))
+            for one in (self, *self.launches)
+            if one._current
+        ]
+
+    # Following a job that runs. An error here only costs a finding.
+
+    def take_pulse(self, then: Callable[[Hashable], None]) -> None:
+        asked = self._watched(with_failed=True)
+
+        def take() -> Hashable:
+            from trainlaunch.host.pulse import take_pulse
+
+            pulses = [take_pulse(own.control, pythons) for own, pythons in asked if pythons]
+            return tuple(pulses) if pulses and None not in pulses else None
+
+        self._beside("pulse", take, then, lambda _: None)
+
+    def profile(self, trainees: Sequence[Trainee], then: Callable[[Profile], None]) -> None:
+        children, course = self._children, self.sampler.course
+
+        def take() -> Profile:
+            ranks = children.profiler.take(trainees)
+            course.note_profiles(ranks, self.loop.now())
+            return Profile(tuple(ranks), children.profiler.room(ranks), course.take_steps())
+
+        def nothing(error: BaseException) -> Profile:
+            log.debug("The samples could not be taken", exc_info=error)
+            return Profile()
+
+        self._beside("profile", take, then, nothing)
 
     # Ending.
 

@@ -19,7 +19,7 @@ from trainlaunch.diagnosis.cause import LAUNCHER_SECONDS
 from trainlaunch.diagnosis.tracebacks import frames_of, parse_crash
 from trainlaunch.diagnosis.wording import one_line, word_alone
 from trainlaunch.host.attempt import Attempt, Child
-from trainlaunch.host.interface import SCRIPTS, Purpose, Watched
+from trainlaunch.host.interface import SCRIPTS, Purpose, Trainee, Watched
 from trainlaunch.host.table import ProcessTable
 from trainlaunch.inject import control
 from trainlaunch.model.events import CrashTolerated, RanksSeen
@@ -111,6 +111,24 @@ class Pythons:
             if not (python.is_root and python.child.has_returned)
             and (with_failed or not python.has_failed)
         ]
+
+    def trainees(self) -> list[Trainee]:
+        """The Pythons that may be training, and can say where."""
+        found: dict[int, Trainee] = {}
+        families = {child: child.family for child in {one.child for one in self._live.values()}}
+        for python in self._live.values():
+            if python.finished or not python.started.answers:
+                continue
+            table, process = families[python.child].table(python.lineage), python.process
+            above = next((found[p.pid] for p in python.lineage[1:] if p.pid in found), None)
+            role = table.role(process)
+            if above and role is Role.WORKER:
+                above.workers.append(python.watched)
+            elif role in (Role.RANK, Role.PROGRAM) or (
+                process.trains and role is not Role.LAUNCHER
+            ):
+                found[process.pid] = Trainee(python.watched, table.rank_of(process), [])
+        return list(found.values())
 
     def failing(self, child: Child) -> list[Python]:
         """The ranks and programs in a child that have raised, and have not exited yet."""

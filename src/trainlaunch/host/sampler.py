@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Callable, Mapping
 
 from trainlaunch.host.table import ProcessTable
 from trainlaunch.inject import procfs
+from trainlaunch.model.course import Course
 from trainlaunch.model.environment import Environment
 from trainlaunch.model.facts import Process
 from trainlaunch.model.plan import Command
@@ -42,6 +43,9 @@ class Sampler:
         """``tasks`` gives the children that the script runs in, by their process ids."""
         self._env, self._tasks = env, tasks
         self._series = Series()
+        #: How each attempt has come on, by its number, and how the latest has.
+        self.courses: dict[int, Course] = {}
+        self.course = Course()
         self._lock = threading.Lock()
         self._is_closed = threading.Event()
         self._seen: dict[psutil.Process, tuple[Process, float]] = {}
@@ -54,6 +58,9 @@ class Sampler:
     def samples(self) -> list[Sample]:
         with self._lock:
             return self._series.samples
+
+    def begin_attempt(self, number: int) -> None:
+        self.course = self.courses[number] = Course()
 
     def start(self) -> None:
         if not self._began:

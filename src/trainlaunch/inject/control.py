@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 #: The launcher asks a watched Python for a ``PythonState``.
 DESCRIBE = b"?"
+#: It asks for ``StacksSampled``. The Python then samples its stack for some more seconds.
+SAMPLE = b"s"
 #: The program may have given SIGPIPE its default action, which is to kill.
 NO_SIGNAL = getattr(_socket, "MSG_NOSIGNAL", 0)
 #: The 64-bit words of the memory that comes with ``CounterShared``. The Python writes the first.
@@ -126,14 +128,29 @@ class PythonState(Message):
         identity: "dict[str, Any] | None" = None,
         handlers: "dict[int, str] | None" = None,
         workers: "list[int] | None" = None,
+        thread_ids: "list[int] | None" = None,
     ) -> None:
         #: The main thread is last.
         self.threads = threads
+        #: The kernel's id for each of them, or 0 if it is not known.
+        self.thread_ids = thread_ids or []
         self.identity = identity or {}
         #: For each stop signal with a handler in Python, the file and line that define it.
         self.handlers = handlers or {}
         #: The process ids of the daemonic children that ``multiprocessing`` has started for it.
         self.workers = workers or []
+
+
+class StacksSampled(Message):
+    """The answer to SAMPLE: where the Python has been since it was last asked."""
+
+    def __init__(self, stacks: "list[str]", order: str, rank: "int | None") -> None:
+        #: Each has the line, function and path of its frames, innermost first, between zero bytes.
+        self.stacks = stacks
+        #: For each sample, the index of its stack and the milliseconds that it stands for.
+        self.order = order
+        #: Its rank in the collective that it has joined.
+        self.rank = rank
 
 
 class CounterShared(Message):
@@ -156,6 +173,13 @@ class Autosaved(Message):
         self.pid = pid
         #: False in a thread of another program's, such as Ray's. It then waits to be ended.
         self.can_exit = can_exit
+
+
+class Resumed(Message):
+    """Autosave says from which checkpoint a training goes on."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
 
 
 class StepFailed(Message):
@@ -220,9 +244,14 @@ def tell(address: str, message: Message) -> None:
         launcher.close()
 
 
-def explain_step(cause: str, hint: str = "") -> None:
-    """Gives the launcher the cause of a step's failure, if a launcher has started the step."""
+def tell_launcher(message: Message) -> None:
+    """Tells the launcher that has started this process, if there is one."""
     try:  # noqa: SIM105
-        tell(os.environ[JOB_VARIABLE], StepFailed(cause, hint))
+        tell(os.environ[JOB_VARIABLE], message)
     except (KeyError, OSError):
         pass
+
+
+def explain_step(cause: str, hint: str = "") -> None:
+    """Gives the launcher the cause of a step's failure."""
+    tell_launcher(StepFailed(cause, hint))

@@ -26,7 +26,10 @@ _WATCHER = os.path.join(DIRECTORY, "watcher.py")
 def state(main_thread: int, inherited_group: bool) -> control.PythonState:
     frames = sys._current_frames()
     del frames[get_ident()]
-    threads = [stack(frames[n]) for n in sorted(frames, key=lambda ident: ident == main_thread)]
+    idents = sorted(frames, key=lambda ident: ident == main_thread)
+    threads = [stack(frames[ident]) for ident in idents]
+    known = _ask("threading", lambda module: dict(module._active)) or {}
+    ids = [getattr(known.get(ident), "native_id", None) or 0 for ident in idents[:-1]]
     handlers = {}
     for number in (SIGINT, SIGTERM, SIGUSR1, SIGUSR2):
         handler = getsignal(number)
@@ -34,7 +37,8 @@ def state(main_thread: int, inherited_group: bool) -> control.PythonState:
             handlers[number] = definition(handler)
     children = _ask("multiprocessing.process", lambda module: list(module._children)) or ()
     workers = [child._popen.pid for child in children if child.daemon and child._popen]
-    return control.PythonState(threads, identity(inherited_group), handlers, workers)
+    own = identity(inherited_group)
+    return control.PythonState(threads, own, handlers, workers, [*ids, os.getpid()])
 
 
 def ending(error: BaseException, inherited_group: bool) -> control.PythonFinished:

@@ -18,8 +18,10 @@ import faulthandler
 import os
 import sys
 from _weakref import ref
+from select import POLLIN, poll
 
 from . import CHILD_VARIABLE, JOB_VARIABLE, LAUNCHER_VARIABLE, control, describe, procfs
+from .sampling import StackSampler
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -106,6 +108,7 @@ class _Watch:
         self.inherited_group = inherited_group
         self.connection: _ControlConnection | None = None
         self.has_finished = False
+        self.sampler = StackSampler(self.main_thread or 0)
         self.crash_file: Callable[[], object] = lambda: None
 
     def connect(
@@ -133,6 +136,7 @@ class _Watch:
 
     def disconnect(self) -> None:
         """Leaves a fork as it would be without the watcher."""
+        self.sampler.stop()
         if self.connection:
             faulthandler.unregister(_signal.SIGURG)
         if self.crash_file():
@@ -149,6 +153,7 @@ class _Watch:
     def finish(self, report: control.PythonFinished) -> None:
         if not self.has_finished:
             self.has_finished = True
+            self.sampler.stop()
             self.tell(report)
 
     def ending(self, error: BaseException) -> control.PythonFinished:
@@ -173,14 +178,23 @@ class _Watch:
         return starting.acquire(timeout=5)
 
     def _answer(self, connection: _ControlConnection, starting: _thread.LockType) -> None:
-        """Answers the launcher's questions.
+        """Answers the launcher's questions, and takes samples in between.
 
         Holding the GIL, a thread can read every stack without a race, and interrupts no call.
         """
         starting.release()
         try:
-            while connection.is_open() and connection.recv(4096):
-                connection.tell(describe.state(self.main_thread, self.inherited_group))
+            questions = poll()
+            questions.register(connection, POLLIN)
+            while True:
+                while not questions.poll(self.sampler.pause()):
+                    self.sampler.sample()
+                if not (connection.is_open() and (asked := connection.recv(4096))):
+                    return
+                if control.DESCRIBE in asked:
+                    connection.tell(describe.state(self.main_thread, self.inherited_group))
+                if control.SAMPLE in asked and not self.has_finished:
+                    connection.tell(self.sampler.hand_over(self.inherited_group))
         except Exception:
             pass
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import logging
 import os
 import signal
@@ -16,12 +15,14 @@ from trainlaunch.job.narration import (
     Advice,
     closing_line,
     distribution_name,
+    findings_to_repeat,
     opening_line,
     unused_settings,
 )
 from trainlaunch.job.planning import Parts
+from trainlaunch.job.reporter import Reporter, Warnings
 from trainlaunch.model.environment import Environment
-from trainlaunch.model.events import Event, TasksStarted
+from trainlaunch.model.events import Event
 from trainlaunch.model.outcome import Failure, Kind, Outcome, signal_name
 from trainlaunch.platforms.base import Platform
 from trainlaunch.platforms.registry import detect
@@ -53,6 +54,8 @@ def run_and_report(runner: Runner | None = None, *, init: int | None = None) -> 
     host = platform.host_name()
     timeline: list[Event] = []
     job: Job | None = None
+    reporter: Reporter | None = None
+    log.addHandler(warnings := Warnings())
     syncs: list[Sync] = []
     try:
         raise_file_limit()
@@ -66,9 +69,15 @@ def run_and_report(runner: Runner | None = None, *, init: int | None = None) -> 
         parts = Parts(set_up=partial(_set_up, env, platform, syncs), init=init)
         job = job_for(env, runner, parts.replace(grace_of=platform.grace_finder(env)))
         advice = Advice(env, runner)
-        job.observers += [timeline.append, advice.observe, _load_the_report]
+        job.observers += [timeline.append, advice.observe]
+        if job.env.settings.report:
+            reporter = Reporter(job, distribution_name(env, runner), timeline, warnings)
+            job.observers.append(reporter.observe)
+            reporter.start()
         outcome = job.run()
         advice.give()
+        for finding in findings_to_repeat(timeline, env.current_host):
+            log.info("%s", finding)
         if outcome.succeeded:
             status = platform.finish(outcome, host, writer.mask)
     except Exception as error:
@@ -82,8 +91,8 @@ def run_and_report(runner: Runner | None = None, *, init: int | None = None) -> 
             log.info("The job was stopped, and its script has ended well. Exit status: %d", status)
         else:
             log.info("The job succeeded%s", " after a stop" if outcome.stopped else "")
-        if job and job.env.settings.report:
-            _report(job, outcome.replace(events=tuple(timeline)), distribution_name(env, runner))
+        if reporter:
+            reporter.finish(outcome)
         for sync in syncs:
             sync.finish(
                 succeeded=outcome.succeeded,
@@ -96,6 +105,7 @@ def run_and_report(runner: Runner | None = None, *, init: int | None = None) -> 
             log.info("%s", _STAYING.format(reason))
             signals.await_second_stop(_LONGEST_STAY)
     finally:
+        log.removeHandler(warnings)
         writer.finish()
     return status
 
@@ -141,21 +151,3 @@ def _set_up(env: Environment, platform: Platform, syncs: list[Sync]) -> None:
 
         if sync := start_sync(env.output_dir, destination, env.job_name, env.region):
             syncs.append(sync)
-
-
-def _report(job: Job, outcome: Outcome, distribution: str) -> None:
-    """Writes the report. Nothing here may change the outcome."""
-    try:
-        from trainlaunch.diagnosis.report import write_report
-
-        write_report(job.env, outcome, job.samples, distribution, job.mask)
-    except Exception as error:
-        log.warning("The report could not be written to %s: %s", job.env.report_dir, error)
-
-
-def _load_the_report(event: Event) -> None:
-    """Imports what only the end needs while the script runs, so that neither waits for it."""
-    if isinstance(event, TasksStarted):
-        # A failure here must not harm the job. The end tries again.
-        with contextlib.suppress(Exception):
-            importlib.import_module("trainlaunch.diagnosis.report")

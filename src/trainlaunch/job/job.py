@@ -7,7 +7,7 @@ import logging
 import os
 import signal
 from functools import partial
-from typing import TYPE_CHECKING, Callable, Sequence
+from typing import TYPE_CHECKING, Callable, Mapping, Sequence
 
 from trainlaunch.cluster import rendezvous
 from trainlaunch.diagnosis.masking import masker
@@ -30,7 +30,9 @@ if TYPE_CHECKING:
     from trainlaunch.checkpoints.keeper import CheckpointKeeper
     from trainlaunch.cluster.link import Link
     from trainlaunch.host.machine import RealMachine
+    from trainlaunch.host.sampler import Sampler
     from trainlaunch.job.preparation import AttemptPreparation
+    from trainlaunch.model.course import Course
 
 log = logging.getLogger("trainlaunch")
 
@@ -50,8 +52,7 @@ class Job:
         self.mask = masker(env)
         #: Called with each event of this job, in the thread that runs it.
         self.observers: list[Callable[[Event], None]] = []
-        #: Of the last run, for the report.
-        self.samples: Sequence[Sample] = ()
+        self._sampler: Sampler | None = None
         self._events: list[Event] = []
         self._gpus = GpuWatch(env.variables, env.settings.probe_timeout, env.devices.gpu_ids)
         #: Takes a stop's signal. Until the run has begun, it only keeps it.
@@ -60,6 +61,16 @@ class Job:
         self._link: Link | None = None
         if env.network.rendezvous and len(self.tied_hosts) > 1:
             rendezvous.check_secret(self.env, hands_out_keys=self.runner.hands_out_keys(self.env))
+
+    @property
+    def samples(self) -> Sequence[Sample]:
+        """Of the latest run, so far. Any thread may ask."""
+        return self._sampler.samples if self._sampler else ()
+
+    @property
+    def courses(self) -> Mapping[int, Course]:
+        """How each attempt of the latest run has come on."""
+        return dict(self._sampler.courses) if self._sampler else {}
 
     @property
     def tied_hosts(self) -> Sequence[str]:
@@ -172,7 +183,7 @@ class Job:
             return Outcome(Failure(env.current_host, str(error)))
         lifecycle, link = machine.lifecycle, machine.link
         assert isinstance(link, Link)
-        self._link = link
+        self._link, self._sampler = link, machine.sampler
         if self.parts.training_module:
             from trainlaunch.job.launch_maker import LaunchMaker
 
@@ -186,7 +197,6 @@ class Job:
             machine.close()
             claims.close()
             checkpoints.close()
-            self.samples = machine.sampler.samples
             link.close(
                 lambda: bool(not lifecycle.outcome or lifecycle.stop_signal or signals.stopped_at())
             )

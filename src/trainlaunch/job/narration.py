@@ -13,7 +13,14 @@ from typing import Sequence
 from trainlaunch import __version__
 from trainlaunch.model.environment import Environment
 from trainlaunch.model.errors import LaunchError, setting_key
-from trainlaunch.model.events import Event, RanksSeen, TasksStarted, seconds_by_activity
+from trainlaunch.model.events import (
+    Event,
+    RanksSeen,
+    Remarked,
+    TasksStarted,
+    Topic,
+    seconds_by_activity,
+)
 from trainlaunch.model.samples import Sample, idle_gpus
 from trainlaunch.platforms.registry import platform_of
 from trainlaunch.runners.base import Runner, runner_for
@@ -113,6 +120,13 @@ def unused_settings(env: Environment) -> list[str]:
     if settings.restart_on_hang and not settings.max_restarts:
         warnings.append("restart_on_hang has no effect without max_restarts")
     return warnings
+
+
+def findings_to_repeat(timeline: Sequence[Event], host: str) -> list[str]:
+    """What this host has said of a slow job, in the last attempt in which it has said anything."""
+    remarks = [event for event in timeline if isinstance(event, Remarked)]
+    own = [one for one in remarks if one.speaker == host and one.topic != Topic.SILENCE]
+    return [one.line for one in own if one.attempt == own[-1].attempt]
 
 
 def closing_line(timeline: Sequence[Event], samples: Sequence[Sample]) -> str:

@@ -15,6 +15,8 @@ from trainlaunch.model.settings import Settings
 
 #: Where the reports are, in the job's output data.
 REPORT_FOLDER = "trainlaunch"
+#: In it, the reports of the runs before this one.
+EARLIER_FOLDER = "earlier"
 _USUAL_FOLDERS = {
     "code_dir": "code",
     "model_dir": "model",

@@ -1,10 +1,14 @@
 """What has happened on this host, as timestamped records. Times are seconds since the epoch."""
 
+import enum
 from dataclasses import dataclass
 from typing import Dict, List, Optional, Sequence, Tuple
 
 from trainlaunch.model.outcome import Failure
 from trainlaunch.model.record import Record
+
+#: Begins a line of the log that says why the job is slow.
+FINDING = "Finding: "
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,7 @@ class ProcessStarted(Event):
     role: str
     rank: Optional[int]
     pid: int
+    argv: Tuple[str, ...] = ()
 
 
 class TasksStarted(Event):
@@ -94,6 +99,40 @@ class StacksTaken(Event):
 
     #: The smallest first.
     groups: Tuple[StackGroup, ...]
+
+
+class Topic(str, enum.Enum):
+    """What a remark is about."""
+
+    SLOW_RANK = "slow_rank"
+    LOADER = "loader"
+    SAVING = "saving"
+    EVALUATING = "evaluating"
+    MEMORY = "memory"
+    SLOWER = "slower"
+    SILENCE = "silence"
+
+
+@dataclass(frozen=True)
+class Remarked(Event):
+    """The coordinator has found why the job is slow, or where it stands while it is silent."""
+
+    #: A value of ``Topic``.
+    topic: str
+    text: str
+    #: The host in whose log it is.
+    speaker: str
+
+    @property
+    def line(self) -> str:
+        return self.text if self.topic == Topic.SILENCE else f"{FINDING}{self.text}"
+
+
+@dataclass(frozen=True)
+class CheckpointResumed(Event):
+    """Autosave has chosen the checkpoint from which a training goes on."""
+
+    path: str
 
 
 @dataclass(frozen=True)

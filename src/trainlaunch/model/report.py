@@ -5,10 +5,11 @@ Their annotations are evaluated, on Python 3.8 too.
 
 import re
 from dataclasses import dataclass, field
-from typing import Dict, Optional, Tuple
+from typing import Dict, Mapping, Optional, Tuple
 
-from trainlaunch.model.events import CrashTolerated, StackGroup
+from trainlaunch.model.events import CrashTolerated, Remarked, StackGroup
 from trainlaunch.model.outcome import Kind
+from trainlaunch.model.profile import Step
 from trainlaunch.model.record import Record
 from trainlaunch.model.samples import Sample
 
@@ -107,6 +108,27 @@ class ReportedAttempt(Record):
     timeline: Tuple[Span, ...]
     processes: Tuple[ReportedProcess, ...]
     stacks: Tuple[ReportedStacks, ...]
+    #: As in ``Course``.
+    training_began: Optional[float] = field(default=None, metadata=_OPTIONAL)
+    saving_seconds: float = field(default=0, metadata=_OPTIONAL)
+    steps: Tuple[Step, ...] = field(default=(), metadata=_OPTIONAL)
+
+
+@dataclass(frozen=True)
+class ReportedWarning(Record):
+    """A warning of the launcher's."""
+
+    time: float
+    text: str
+
+
+@dataclass(frozen=True)
+class ReportedCheckpoint(Record):
+    """A checkpoint that was "found" at the start, "resumed" from by autosave, or "written"."""
+
+    time: float
+    event: str
+    path: str
 
 
 @dataclass(frozen=True)
@@ -123,7 +145,8 @@ class Report(Record):
     memory_limit: int
     start: float
     end: float
-    outcome: ReportedOutcome
+    #: None while the job runs. Its ``end`` is then when the report was written.
+    outcome: Optional[ReportedOutcome]
     failures: Tuple[ReportedFailure, ...]
     attempts: Tuple[ReportedAttempt, ...]
     samples: Tuple[Sample, ...]
@@ -131,9 +154,22 @@ class Report(Record):
     tolerated_crashes: Tuple[CrashTolerated, ...] = field(default=(), metadata=_OPTIONAL)
     format_version: int = FORMAT_VERSION
     trainlaunch_version: str = field(default="", metadata=_OPTIONAL)
+    findings: Tuple[Remarked, ...] = field(default=(), metadata=_OPTIONAL)
+    warnings: Tuple[ReportedWarning, ...] = field(default=(), metadata=_OPTIONAL)
+    checkpoints: Tuple[ReportedCheckpoint, ...] = field(default=(), metadata=_OPTIONAL)
+    command: Tuple[str, ...] = field(default=(), metadata=_OPTIONAL)
+    #: Those that are not at their defaults.
+    settings: Mapping[str, str] = field(default_factory=dict, metadata=_OPTIONAL)
+    packages: Mapping[str, str] = field(default_factory=dict, metadata=_OPTIONAL)
+
+    @property
+    def cause(self) -> Optional[ReportedCause]:
+        return self.outcome.cause if self.outcome else None
 
     @property
     def result(self) -> str:
+        if not self.outcome:
+            return "no result"
         if self.outcome.cause:
             return f"failed, status {self.outcome.cause.exit_code}"
         return "stopped" if self.outcome.stopped else "succeeded"

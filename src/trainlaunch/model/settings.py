@@ -133,6 +133,14 @@ def _ranks(name: str, value: Any) -> tuple[range, ...]:
     return tuple(spans)
 
 
+def _as_text(value: Any) -> str:
+    if isinstance(value, tuple):
+        return ",".join(map(_as_text, value))
+    if isinstance(value, range):
+        return f"{value[0]}-{value[-1]}" if len(value) > 1 else f"{value[0]}"
+    return f"{value:g}" if isinstance(value, float) else str(value)
+
+
 def _setting(default: Any, parse: _Parser = _text, *, shown: bool = True) -> Any:
     return field(default=default, repr=shown, metadata={"parse": parse})
 
@@ -161,6 +169,7 @@ class Settings(Record):
     progress_pattern: str = _setting("", _pattern)
     fail_pattern: str = _setting("", _pattern)
     quiet_notice: float = _setting(300, _seconds)
+    profile: bool = _setting(True, to_switch)
     max_restarts: int = _setting(0, _count)
     max_requeues: int = _setting(10, _count)
     restart_on_hang: bool = _setting(False, to_switch)
@@ -183,6 +192,11 @@ class Settings(Record):
     ssh_port: int = _setting(7722, _port)
     secret: str = _setting("", _verbatim, shown=False)
     secret_file: str = _setting("")
+
+    def changed(self) -> dict[str, str]:
+        """Those that are not at their defaults, as text. The secret is not among them."""
+        own = ((one, getattr(self, one.name)) for one in fields(self) if one.repr)
+        return {one.name: _as_text(value) for one, value in own if value != one.default}
 
     def without_watching(self) -> Settings:
         """The settings for a part of a job. Only the whole can hang, restart or lack a model."""

@@ -160,7 +160,7 @@ class Relay:
         self._observe = observe
         self._awaited = awaited
         self.last_read = self._last_written = 0.0
-        self._writing = 0
+        self._writing = self._read = 0
         self._write_began = 0.0
         self._lock = threading.Lock()
         self._open = True
@@ -197,6 +197,15 @@ class Relay:
             if self._open:
                 self._read_what_is_there()
                 os.write(self._wake, b".")
+
+    def news(self, known: int) -> tuple[int, bytes]:
+        """How many bytes it has read, and the last of those that follow the first ``known``."""
+        if self._read == known or not self._lock.acquire(blocking=False):
+            return known, b""
+        try:
+            return self._read, self._tail[known - self._read :]
+        finally:
+            self._lock.release()
 
     def evidence(self) -> list[str]:
         """The last output, traceback and crash dump."""
@@ -247,6 +256,7 @@ class Relay:
             return False
         data = os.read(self._pipe, size)
         self._unwritten += data
+        self._read += len(data)
         self._observe(data)
         self.last_read = time.monotonic()
         enlarge_for_flood(self._pipe, size, _CHILD_PIPE)

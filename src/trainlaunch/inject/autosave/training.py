@@ -108,6 +108,8 @@ class Training(abc.ABC):
         self.agree_on(step, path)
         if news and not self.rank:
             say(news)
+        if path and not self.rank:
+            control.tell_launcher(control.Resumed(str(path)))
         return path or None
 
     def agree_on(self, step: int, source: str | None) -> None:

@@ -6,7 +6,7 @@ import functools
 from dataclasses import dataclass
 from typing import Iterable, Sequence
 
-from trainlaunch.model.errors import counted
+from trainlaunch.model.errors import counted, duration
 from trainlaunch.model.record import Record
 from trainlaunch.model.report import (
     Report,
@@ -17,7 +17,7 @@ from trainlaunch.model.report import (
 )
 from trainlaunch.tools.report.curves import Curves
 from trainlaunch.tools.report.usage import Usage, usage_of
-from trainlaunch.tools.report.words import by_number, duration, listed, moment
+from trainlaunch.tools.report.words import by_number, listed, moment
 
 
 @dataclass(frozen=True)

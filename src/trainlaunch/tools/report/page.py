@@ -7,7 +7,7 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from trainlaunch.model.errors import LaunchError, counted, size_in_words
+from trainlaunch.model.errors import LaunchError, counted, duration, size_in_words
 from trainlaunch.system.programs import is_installed
 from trainlaunch.tools.report import words
 from trainlaunch.tools.report.job import FinishedJob
@@ -45,7 +45,7 @@ def write(job: FinishedJob, path: str) -> None:
         attempt_name=words.attempt_name,
         counted=counted,
         dedent=textwrap.dedent,
-        duration=words.duration,
+        duration=duration,
         size=size_in_words,
     )
     text = environment.get_template("page.html").render(

@@ -6,10 +6,11 @@ import re
 import textwrap
 from typing import Sequence
 
+from trainlaunch.model.errors import duration
 from trainlaunch.model.report import STAGES, Report
 from trainlaunch.tools.local import metrics
 from trainlaunch.tools.report.job import AlikeProcesses, FinishedJob
-from trainlaunch.tools.report.words import attempt_name, duration, lines_of, printable
+from trainlaunch.tools.report.words import attempt_name, lines_of, printable
 
 _HOSTS_SHOWN, _ITEMS_SHOWN, _FRAMES_SHOWN = 8, 4, 8
 

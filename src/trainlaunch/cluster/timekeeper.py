@@ -1,0 +1,70 @@
+"""The coordinator's part in finding why a job is slow: it compares all hosts' profiles. Pure."""
+
+from __future__ import annotations
+
+from typing import Iterator
+
+from trainlaunch.cluster.messages import Profile
+from trainlaunch.diagnosis.slowness import Slowness, judge, what_has_grown
+from trainlaunch.diagnosis.steps import Pace
+from trainlaunch.diagnosis.tallies import History, Tally, Who
+from trainlaunch.model.events import Topic
+from trainlaunch.model.profile import RankProfile, Step
+
+_MOST_FINDINGS = 10
+
+
+class Timekeeper:
+    """Hears the profiles of one attempt, and gives each finding once."""
+
+    def __init__(self) -> None:
+        self._history = History()
+        self._block: dict[Who, RankProfile] = {}
+        #: The hosts that are in that block, and those that were in the one before.
+        self._heard: set[str] = set()
+        self._expected: set[str] = set()
+        self._room: dict[str, int] = {}
+        self._paces: dict[str, Pace] = {}
+        #: The latest short stretch, and the one in which a host's first pace was taken.
+        self._latest: list[Tally] = []
+        self._at_first: dict[str, list[Tally]] = {}
+        self._said: set[tuple[Topic, str]] = set()
+
+    def hear(self, host: str, profile: Profile) -> list[Slowness]:
+        news = []
+        for found in self._findings(host, profile):
+            if (found.topic, found.subject) not in self._said and len(self._said) < _MOST_FINDINGS:
+                self._said.add((found.topic, found.subject))
+                news.append(found)
+        return news
+
+    def _findings(self, host: str, profile: Profile) -> Iterator[Slowness]:
+        # A host that is late or has finished must not keep the others from being judged.
+        if host in self._heard:
+            yield from self._close_block()
+        self._heard.add(host)
+        self._room[host] = profile.room
+        self._block.update({(host, one.rank): one for one in profile.ranks})
+        if self._heard == self._expected:
+            yield from self._close_block()
+        for step in profile.steps:
+            yield from self._slower(host, step)
+
+    def _close_block(self) -> Iterator[Slowness]:
+        stretches = list(self._history.add(self._block))
+        self._block, self._expected, self._heard = {}, self._heard, set()
+        self._latest = stretches[0] if stretches else []
+        for tallies in stretches:
+            yield from judge(tallies, self._room)
+
+    def _slower(self, host: str, step: Step) -> Iterator[Slowness]:
+        pace = self._paces.setdefault(host, Pace())
+        seconds = pace.add(step)
+        if pace.is_new:
+            self._at_first[host] = self._latest
+        # Anything may be counted, such as the files of a download.
+        if not (seconds and any(tally.is_in_a_loop for tally in self._latest)):
+            return
+        text = "the job has become slower: a step takes {:.3g} s, and took {:.3g} s at first"
+        sentences = text.format(*seconds), what_has_grown(self._latest, self._at_first[host])
+        yield Slowness(Topic.SLOWER, "", ". ".join(filter(None, sentences)))
