@@ -279,7 +279,8 @@ def test_shares_of_the_gpus(count, groups, shares, caplog):
 def test_metrics():
     patterns = {"loss": r"^loss=(\S+)", "accuracy": r"acc=(\S+)", "never": "f1=(.*)"}
     tallies = [
-        metrics.Tally(metrics.Metric.from_api({"Name": n, "Regex": r})) for n, r in patterns.items()
+        metrics.MetricTally(metrics.Metric.from_api({"Name": n, "Regex": r}))
+        for n, r in patterns.items()
     ]
     for line in ("loss=2", "loss=1e-3 acc=90%", "val loss=7"):
         for tally in tallies:
@@ -291,7 +292,7 @@ def test_metrics():
     ]
 
     def value_in(line):
-        tally = metrics.Tally(tallies[0].metric)
+        tally = metrics.MetricTally(tallies[0].metric)
         tally.add(line)
         return tally.last
 

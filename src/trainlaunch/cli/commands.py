@@ -89,7 +89,7 @@ def _parser() -> argparse.ArgumentParser:
 def _add_report(commands: Any) -> None:
     parser = commands.add_parser(
         "report",
-        help="show what happened in a job that has ended",
+        help="show what has happened in a job, also while it runs",
         epilog=_REPORT_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
@@ -103,7 +103,7 @@ def _add_report(commands: Any) -> None:
         nargs="+",
         default=[],
         metavar="FILE",
-        help="where to look for metrics; default: a local run's logs",
+        help="where to look for metrics; default: the job's own logs",
     )
     add("--metric", action="append", default=[], metavar="NAME=REGEX", help="besides the job's own")
 

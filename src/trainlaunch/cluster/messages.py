@@ -9,7 +9,7 @@ from trainlaunch.model.events import Topic
 from trainlaunch.model.facts import Exit, Fact
 from trainlaunch.model.outcome import Failure, Outcome
 from trainlaunch.model.platform import Roster
-from trainlaunch.model.profile import RankProfile, Step
+from trainlaunch.model.profile import RankProfile, StepCount
 from trainlaunch.model.record import Record
 
 
@@ -209,7 +209,7 @@ class Profile(Record):
     #: The bytes of memory that are left.
     room: int = 0
     #: The latest value of each count in the output.
-    steps: Tuple[Step, ...] = ()
+    steps: Tuple[StepCount, ...] = ()
 
 
 @dataclass(frozen=True)

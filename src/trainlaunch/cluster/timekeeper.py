@@ -9,7 +9,7 @@ from trainlaunch.diagnosis.slowness import Slowness, judge, what_has_grown
 from trainlaunch.diagnosis.steps import Pace
 from trainlaunch.diagnosis.tallies import History, Tally, Who
 from trainlaunch.model.events import Topic
-from trainlaunch.model.profile import RankProfile, Step
+from trainlaunch.model.profile import RankProfile, StepCount
 
 _MOST_FINDINGS = 10
 
@@ -57,7 +57,7 @@ class Timekeeper:
         for tallies in stretches:
             yield from judge(tallies, self._room)
 
-    def _slower(self, host: str, step: Step) -> Iterator[Slowness]:
+    def _slower(self, host: str, step: StepCount) -> Iterator[Slowness]:
         pace = self._paces.setdefault(host, Pace())
         seconds = pace.add(step)
         if pace.is_new:

@@ -6,7 +6,7 @@ import collections
 import re
 from statistics import median
 
-from trainlaunch.model.profile import Step
+from trainlaunch.model.profile import StepCount
 
 _NAMED = re.compile(r"(?i)\b(?:global_)?(step|iter|iteration|batch)\b['\"]?[ :=#\[]*(\d{1,12})\b")
 _BAR = re.compile(r"(?<![\d.])(\d{1,12})/(\d{1,12}) \[")
@@ -18,26 +18,26 @@ _MUCH_SLOWER = 1.5
 _MOST_COUNTERS = 8
 
 
-def step_in(line: str, time: float) -> Step | None:
+def step_in(line: str, time: float) -> StepCount | None:
     """The count in one line of output, or in one redraw of a progress bar."""
     if found := _BAR.search(line):
         is_of_steps = not _OF_A_START.search(line[: found.start()] + line[-20:])
-        return Step(f"of {found[2]}", int(found[1]), time) if is_of_steps else None
+        return StepCount(f"of {found[2]}", int(found[1]), time) if is_of_steps else None
     found = _NAMED.search(line)
-    return Step(found[1].lower(), int(found[2]), time) if found else None
+    return StepCount(found[1].lower(), int(found[2]), time) if found else None
 
 
-class _Count:
+class _Intervals:
     """The intervals between the values of one counter, since it last began anew."""
 
-    def __init__(self, first: Step) -> None:
+    def __init__(self, first: StepCount) -> None:
         self.last = first
         #: The seconds that a step has taken at first, once that is known.
         self.at_first = 0.0
         #: Each has its length, and the seconds for each of its steps.
         self.intervals: collections.deque[tuple[float, float]] = collections.deque()
 
-    def add(self, step: Step) -> list[float]:
+    def add(self, step: StepCount) -> list[float]:
         """Gives the seconds for a step in each of the latest intervals, once there are enough."""
         seconds = step.time - self.last.time
         self.intervals.append((seconds, seconds / (step.number - self.last.number)))
@@ -55,11 +55,11 @@ class Pace:
     """Compares the pace of each of one host's counters with what it was at first."""
 
     def __init__(self) -> None:
-        self._counts: dict[str, _Count] = {}
+        self._counts: dict[str, _Intervals] = {}
         #: The last step has settled a counter's first pace.
         self.is_new = False
 
-    def add(self, step: Step) -> tuple[float, float] | None:
+    def add(self, step: StepCount) -> tuple[float, float] | None:
         """Gives the seconds for a step now and at first, if every latest interval is far slower."""
         count, self.is_new = self._counts.get(step.counter), False
         if count and step.number == count.last.number:
@@ -68,7 +68,7 @@ class Pace:
         if not count or step.number < count.last.number or step.time <= count.last.time:
             self._counts.pop(step.counter, None)
             self._counts = dict(list(self._counts.items())[1 - _MOST_COUNTERS :])
-            self._counts[step.counter] = _Count(step)
+            self._counts[step.counter] = _Intervals(step)
             return None
         if not (paces := count.add(step)):
             return None

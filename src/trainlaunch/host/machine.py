@@ -19,7 +19,7 @@ from trainlaunch.cluster.messages import Profile
 from trainlaunch.host.children import Children
 from trainlaunch.host.interface import Inquiry, OutputTimes, Planned, Trainee, Watched
 from trainlaunch.host.lifecycle import Lifecycle
-from trainlaunch.host.reading import Reader
+from trainlaunch.host.reading import OutputReader
 from trainlaunch.host.sampler import Sampler
 from trainlaunch.inject import procfs
 from trainlaunch.model.outcome import Failure, Outcome
@@ -130,7 +130,7 @@ class RealMachine:
         #: For each open ``await_exit``: the processes that are left, and the statuses so far.
         self._waits: dict[Callable[..., None], tuple[set[int], dict[int, int]]] = {}
         self._is_stopping = False
-        self._reader = Reader()
+        self._reader = OutputReader()
         self._is_launch = host.is_launch
         self.link = join(partial(self.post, self.lifecycle.on_message))
 

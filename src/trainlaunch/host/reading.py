@@ -6,7 +6,7 @@ import re
 from typing import Sequence
 
 from trainlaunch.diagnosis.steps import step_in
-from trainlaunch.model.profile import Step
+from trainlaunch.model.profile import StepCount
 from trainlaunch.system.relay import Relay
 
 _COMPLAINT = re.compile(rb"(?i:warn|error|stall|wait|time[d ]*out|retry|stuck)|\b[WE](\d{4})? ")
@@ -18,7 +18,7 @@ _LONGEST_COMPLAINT, _MOST_LINES = 1 << 14, 200
 _LAST_BYTES, _LAST_LINES = 600, 3
 
 
-class Reader:
+class OutputReader:
     """Looks at what some relays have read since it last looked."""
 
     def __init__(self) -> None:
@@ -30,7 +30,7 @@ class Reader:
         #: The lines since the last that was neither a complaint nor known, without their times.
         self._known: set[bytes] = set()
 
-    def look(self, relays: Sequence[Relay], epoch: float) -> Step | None:
+    def look(self, relays: Sequence[Relay], epoch: float) -> StepCount | None:
         """Gives the latest step, if there is a new line with one. Its time is the time of day."""
         step, counts = None, {}
         for relay in relays:

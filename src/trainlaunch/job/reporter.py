@@ -15,7 +15,7 @@ from typing import Callable
 
 from trainlaunch.job.job import Job
 from trainlaunch.model import events as ev
-from trainlaunch.model.environment import EARLIER_FOLDER, REPORT_FOLDER
+from trainlaunch.model.environment import EARLIER_FOLDER, LONGEST_REPORT_PAUSE, REPORT_FOLDER
 from trainlaunch.model.outcome import Outcome
 
 log = logging.getLogger("trainlaunch")
@@ -109,7 +109,9 @@ class Reporter:
                 except Exception:
                     log.debug("The running report could not be written", exc_info=True)
             cost += time.thread_time()
-            self._has_news.wait(max(pause, min(age / 2, cost / _SHARE_OF_A_CORE)))
+            self._has_news.wait(
+                max(pause, min(age / 2, cost / _SHARE_OF_A_CORE, LONGEST_REPORT_PAUSE))
+            )
 
     def _look_for_checkpoints(self) -> None:
         from trainlaunch.checkpoints import is_in_use

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Sequence
 
-from trainlaunch.model.profile import Doing, RankProfile, Step
+from trainlaunch.model.profile import Doing, RankProfile, StepCount
 
 _MOST_STEPS, _MOST_COUNTERS = 200, 8
 
@@ -17,22 +17,22 @@ class Course:
         self.training_began: float | None = None
         #: An estimate from the samples of the rank that has saved most in each window.
         self.saving_seconds = 0.0
-        self._counts: dict[str, _Count] = {}
-        self._untaken: dict[str, Step] = {}
+        self._counts: dict[str, _Series] = {}
+        self._untaken: dict[str, StepCount] = {}
 
     @property
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[StepCount]:
         """Some values of the count that was printed most often, with its first and its last."""
         counts = list(self._counts.values())
         return max(counts, key=lambda count: count.seen).steps if counts else []
 
-    def note_step(self, step: Step) -> None:
+    def note_step(self, step: StepCount) -> None:
         if step.counter in self._counts or len(self._counts) < _MOST_COUNTERS:
             self.training_began = self.training_began or step.time
-            self._counts.setdefault(step.counter, _Count()).add(step)
+            self._counts.setdefault(step.counter, _Series()).add(step)
             self._untaken[step.counter] = step
 
-    def take_steps(self) -> tuple[Step, ...]:
+    def take_steps(self) -> tuple[StepCount, ...]:
         """The latest value of each count that has been printed since the last call."""
         steps, self._untaken = self._untaken, {}
         return tuple(steps.values())
@@ -48,20 +48,20 @@ class Course:
                 self.training_began = self.training_began or began
 
 
-class _Count:
+class _Series:
     """The values of one counter. It keeps ever fewer of them as they go on."""
 
     def __init__(self) -> None:
         self.seen = 0
-        self._kept: list[Step] = []
-        self._last: list[Step] = []
+        self._kept: list[StepCount] = []
+        self._last: list[StepCount] = []
         self._stride = 1
 
     @property
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[StepCount]:
         return [*self._kept, *self._last]
 
-    def add(self, step: Step) -> None:
+    def add(self, step: StepCount) -> None:
         is_kept = not self.seen % self._stride
         self.seen += 1
         self._last = [] if is_kept else [step]

@@ -17,6 +17,8 @@ from trainlaunch.model.settings import Settings
 REPORT_FOLDER = "trainlaunch"
 #: In it, the reports of the runs before this one.
 EARLIER_FOLDER = "earlier"
+#: A running job's report is written at least this often, in seconds.
+LONGEST_REPORT_PAUSE = 300
 _USUAL_FOLDERS = {
     "code_dir": "code",
     "model_dir": "model",

@@ -61,7 +61,7 @@ class RankProfile(Record):
 
 
 @dataclass(frozen=True)
-class Step(Record):
+class StepCount(Record):
     """A count that the script has printed, such as "step 40" or a progress bar's "40/500"."""
 
     #: Tells counts apart, such as those of training and of evaluation.

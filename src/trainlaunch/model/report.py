@@ -9,7 +9,7 @@ from typing import Dict, Mapping, Optional, Tuple
 
 from trainlaunch.model.events import CrashTolerated, Remarked, StackGroup
 from trainlaunch.model.outcome import Kind
-from trainlaunch.model.profile import Step
+from trainlaunch.model.profile import StepCount
 from trainlaunch.model.record import Record
 from trainlaunch.model.samples import Sample
 
@@ -111,7 +111,7 @@ class ReportedAttempt(Record):
     #: As in ``Course``.
     training_began: Optional[float] = field(default=None, metadata=_OPTIONAL)
     saving_seconds: float = field(default=0, metadata=_OPTIONAL)
-    steps: Tuple[Step, ...] = field(default=(), metadata=_OPTIONAL)
+    steps: Tuple[StepCount, ...] = field(default=(), metadata=_OPTIONAL)
 
 
 @dataclass(frozen=True)
@@ -171,7 +171,8 @@ class Report(Record):
         if not self.outcome:
             return "no result"
         if self.outcome.cause:
-            return f"failed, status {self.outcome.cause.exit_code}"
+            status = self.outcome.cause.exit_code
+            return f"failed, status {status}" if status else "failed"
         return "stopped" if self.outcome.stopped else "succeeded"
 
     @property

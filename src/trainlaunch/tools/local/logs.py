@@ -7,12 +7,14 @@ import math
 import os
 import re
 import threading
+import time
 from typing import Callable, Sequence
 
 from trainlaunch.inject.lines import Lines
 from trainlaunch.system.relay import STDERR, STDOUT, Outlet, Relay, Sink, WholeLines, outlet_to
 
 _COLOURS = (36, 33, 32, 35, 34, 31)
+_FINEST_TIME = 0.05
 
 LineObserver = Callable[[str], None]
 
@@ -48,17 +50,20 @@ class Logs:
 
     def open(self, host: str) -> tuple[int, int]:
         """The host's stdout and stderr, which the caller must close."""
-        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-        descriptor = os.open(os.path.join(self._folder, f"{host}.log"), flags, 0o666)
-        self._cleanup.callback(os.close, descriptor)
-        file = Sink(descriptor)
+        path = os.path.join(self._folder, f"{host}.log")
+        file = _TimedFile(self._create(path), self._create(_times_path(path)))
         return self._stream(file, STDOUT, host, 1), self._stream(file, STDERR, host, 2)
 
     def close(self) -> None:
         """Returns when all is written. Call it once the hosts have ended."""
         self._cleanup.close()
 
-    def _stream(self, file: Sink, shown: Sink, host: str, number: int) -> int:
+    def _create(self, path: str) -> Sink:
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        self._cleanup.callback(os.close, descriptor)
+        return Sink(descriptor)
+
+    def _stream(self, file: _TimedFile, shown: Sink, host: str, number: int) -> int:
         from_host, host_end = os.pipe()
         tee = _Tee(
             WholeLines(Lines(end_at_returns=False), lambda lines: self._record(file, lines)),
@@ -68,7 +73,7 @@ class Logs:
         self._cleanup.callback(_finish, Relay(from_host, tee))
         return host_end
 
-    def _record(self, file: Sink, lines: bytes) -> None:
+    def _record(self, file: _TimedFile, lines: bytes) -> None:
         file.write(lines)
         with self._lock:
             for line in lines[:-1].decode(errors="replace").split("\n") if self._observers else ():
@@ -88,6 +93,37 @@ class Logs:
         if is_dumb or not os.isatty(descriptor):
             return f"{plain} "
         return f"\x1b[{_COLOURS[self._hosts.index(host) % len(_COLOURS)]}m{plain}\x1b[0m "
+
+
+class _TimedFile:
+    """A log, with a second file that says when its lines were written, for the metrics' curves."""
+
+    def __init__(self, log: Sink, times: Sink) -> None:
+        self._log, self._times = log, times
+        self._count, self._noted = 0, 0.0
+        self._lock = threading.Lock()
+
+    def write(self, lines: bytes) -> None:
+        with self._lock:
+            if (now := time.time()) - self._noted > _FINEST_TIME:
+                self._noted = now
+                self._times.write(b"%d %.2f\n" % (self._count, now))
+            self._count += lines.count(b"\n")
+            self._log.write(lines)
+
+
+def read_times(log_path: str) -> dict[int, float]:
+    """The times of some of a log's lines, by their numbers from 0. Only our own logs have any."""
+    try:
+        with open(_times_path(log_path)) as file:
+            return {int(n): float(when) for n, when in re.findall(r"(\d+) (\S+)\n", file.read())}
+    except (OSError, ValueError):
+        return {}
+
+
+def _times_path(log_path: str) -> str:
+    folder, name = os.path.split(log_path)
+    return os.path.join(folder, f".{name}.times")
 
 
 class _Tee:

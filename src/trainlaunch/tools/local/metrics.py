@@ -44,7 +44,7 @@ class Metric(Record):
         return match[1] if match else None
 
 
-class Tally:
+class MetricTally:
     """Counts one metric's values, and keeps the last."""
 
     def __init__(self, metric: Metric) -> None:
@@ -64,7 +64,7 @@ class Tally:
             self.misfit = text
 
 
-def describe(tallies: Sequence[Tally]) -> list[str]:
+def describe(tallies: Sequence[MetricTally]) -> list[str]:
     """A line for each metric that has values, and a warning about the others."""
     width = max((len(tally.metric.name) for tally in tallies), default=0)
     lines = [

@@ -40,7 +40,7 @@ class Summary:
         self, request: Request, output: str, checkpoints: str, *, is_offline: bool
     ) -> None:
         self._request, self._output, self._checkpoints = request, output, checkpoints
-        self.tallies = [metrics.Tally(metric) for metric in request.job.metrics]
+        self.tallies = [metrics.MetricTally(metric) for metric in request.job.metrics]
         #: It waits for a sign that the script has missed the network.
         self.triggers = [Trigger(_NO_NETWORK)] if is_offline else []
         self._warnings: list[str] = []

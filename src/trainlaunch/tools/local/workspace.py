@@ -18,7 +18,7 @@ from trainlaunch.tools.local.files import are_alike, link_or_copy
 log = logging.getLogger("trainlaunch")
 
 MARK = ".trainlaunch-local"
-LOGS, METRICS = "logs", "metrics.json"
+LOGS, METRICS, EARLIER = "logs", "metrics.json", "earlier"
 #: Why the job failed, if no host knows.
 FAULT = os.path.join(LOGS, "fault.txt")
 #: The folders of /opt/ml that SageMaker packs into an archive each. The output has them merged.
@@ -64,11 +64,21 @@ def claimed_output(given: str | None) -> Iterator[str]:
             log.warning("Other runs cannot be kept out of %s: %s", output, error.strerror)
         recover(output)
         if earlier := [name for name in os.listdir(output) if re.fullmatch(_OF_A_RUN, name)]:
-            places = (os.path.join(output, "earlier", str(number)) for number in itertools.count(1))
+            places = (os.path.join(output, EARLIER, str(number)) for number in itertools.count(1))
             os.makedirs(aside := next(place for place in places if not os.path.exists(place)))
             for name in earlier:
                 os.rename(os.path.join(output, name), os.path.join(aside, name))
         yield output
+
+
+def is_in_use(output: str) -> bool:
+    """Whether a run holds the folder now."""
+    try:
+        with open(os.path.join(output, MARK)) as mark:
+            fcntl.flock(mark, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def merge_folders(output: str, hosts: Sequence[str], top: str) -> dict[str, list[str]]:

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import functools
+import shlex
 from dataclasses import dataclass
 from typing import Iterable, Sequence
 
 from trainlaunch.model.errors import counted, duration
+from trainlaunch.model.events import Remarked
 from trainlaunch.model.record import Record
 from trainlaunch.model.report import (
     Report,
     ReportedAttempt,
     ReportedCause,
+    ReportedCheckpoint,
     ReportedFailure,
     ReportedStacks,
 )
 from trainlaunch.tools.report.curves import Curves
+from trainlaunch.tools.report.life import Stint, stints_of
+from trainlaunch.tools.report.runs import Run
 from trainlaunch.tools.report.usage import Usage, usage_of
 from trainlaunch.tools.report.words import by_number, listed, moment
 
@@ -48,17 +53,20 @@ class Snapshot(Record):
 
 
 @dataclass(frozen=True)
-class FinishedJob(Record):
-    """A job that has ended, as the reports of all its hosts tell it."""
+class ReportedJob(Record):
+    """A job as the reports of all its hosts tell it."""
 
-    #: At least one.
-    reports: Sequence[Report]
+    #: Of its latest run. At least one.
+    reports: Run
+    #: The runs that were interrupted before it, the earliest first.
+    earlier: Sequence[Run] = ()
     #: What SageMaker says, if it was asked.
     status: str = ""
     failure_reason: str = ""
     metrics: Sequence[Curves] = ()
     #: What went wrong in reading all this.
     problems: Sequence[str] = ()
+    is_running: bool = False
 
     @property
     def name(self) -> str:
@@ -74,12 +82,73 @@ class FinishedJob(Record):
         return [host for host in self.hosts if host not in present]
 
     @functools.cached_property
+    def unfinished(self) -> list[Report]:
+        return [report for report in self.reports if not report.outcome]
+
+    @functools.cached_property
     def start(self) -> float:
         return min(report.start for report in self.reports)
 
     @functools.cached_property
+    def end(self) -> float:
+        return max(report.end for report in self.reports)
+
+    @property
     def seconds(self) -> float:
-        return max(report.end for report in self.reports) - self.start
+        return self.end - self.start
+
+    @functools.cached_property
+    def stints(self) -> list[Stint]:
+        return stints_of([*self.earlier, self.reports])
+
+    @functools.cached_property
+    def birth(self) -> float:
+        """The start of its first run."""
+        return min(report.start for report in self._all_reports)
+
+    @property
+    def _all_reports(self) -> list[Report]:
+        return [report for run in (*self.earlier, self.reports) for report in run]
+
+    @functools.cached_property
+    def findings(self) -> list[Remarked]:
+        """Those of its whole life, earliest first. Every tied host has heard each."""
+        found: dict[str, Remarked] = {}
+        for one in sorted((f for r in self._all_reports for f in r.findings), key=lambda f: f.time):
+            found.setdefault(one.text, one)
+        return list(found.values())
+
+    @functools.cached_property
+    def launcher_warnings(self) -> list[AlikeProcesses]:
+        """A restart has its own place."""
+        warnings = [(w.time, w.text, r.host) for r in self.reports for w in r.warnings]
+        return _grouped(
+            (text, text, (host, ""))
+            for _, text, host in sorted(warnings)
+            if not text.startswith("Restart ")
+        )
+
+    @functools.cached_property
+    def checkpoints(self) -> list[ReportedCheckpoint]:
+        """Those of its whole life, earliest first. One that several hosts have is listed once."""
+        found: dict[tuple[int, str, str], ReportedCheckpoint] = {}
+        for number, run in enumerate((*self.earlier, self.reports)):
+            for report in run:
+                for one in report.checkpoints:
+                    path = one.path.replace(f"/{report.host}/", "/")
+                    found[number, one.event, path] = one
+        return sorted(found.values(), key=lambda one: one.time)
+
+    @property
+    def facts(self) -> dict[str, str]:
+        """What ran, with what settings and packages, as far as the reports say."""
+        report = max(self.reports, key=lambda report: bool(report.command))
+        facts = {
+            "Command": shlex.join(report.command),
+            "Settings": ", ".join(f"{name}={value}" for name, value in report.settings.items()),
+            "Packages": ", ".join(f"{name} {value}" for name, value in report.packages.items()),
+        }
+        return {name: text for name, text in facts.items() if text}
 
     @functools.cached_property
     def failures(self) -> list[ReportedFailure]:
@@ -95,8 +164,8 @@ class FinishedJob(Record):
 
         Hosts that are not tied have one each. The first to fail has ended the job.
         """
-        failed = [report for report in self.reports if report.outcome.cause]
-        return min(failed, key=lambda report: report.end).outcome.cause if failed else None
+        failed = [report for report in self.reports if report.cause]
+        return min(failed, key=lambda report: report.end).cause if failed else None
 
     @property
     def culprit(self) -> str | None:
@@ -146,23 +215,30 @@ class FinishedJob(Record):
 
     @property
     def result(self) -> str:
-        """One of "failed", "unknown", "stopped" and "succeeded"."""
+        """One of "failed", "running", "killed", "unknown", "stopped" and "succeeded"."""
         if self.cause or self.status == "Failed":
             return "failed"
-        if self.missing and self.status != "Completed":
-            return "unknown"
-        return "stopped" if any(report.outcome.stopped for report in self.reports) else "succeeded"
+        if self.is_running:
+            return "running"
+        if (self.unfinished or self.missing) and self.status != "Completed":
+            return "killed" if self.unfinished else "unknown"
+        outcomes = filter(None, (report.outcome for report in self.reports))
+        return "stopped" if any(outcome.stopped for outcome in outcomes) else "succeeded"
 
     @property
     def headline(self) -> str:
         text = {
             "failed": "The job failed",
+            "running": f"The job was running at its last sign of life, {moment(self.end)}",
+            "killed": "The job has left no result, as when its hosts are killed",
             "unknown": "The result is unknown. The hosts that left a report succeeded",
             "stopped": "The job was stopped cleanly",
             "succeeded": "The job succeeded",
         }[self.result]
-        restarts = max(self.attempts, default=0)
-        return f"{text} after {counted(restarts, 'restart')}" if restarts else text
+        counts = {"interruption": len(self.earlier), "restart": max(self.attempts, default=0)}
+        setbacks = " and ".join(counted(count, name) for name, count in counts.items() if count)
+        comma = "," if "," in text else ""
+        return f"{text}{comma} after {setbacks}" if setbacks else text
 
     @property
     def word_of_sagemaker(self) -> str:
@@ -190,8 +266,11 @@ class FinishedJob(Record):
     def warnings(self) -> list[str]:
         warnings = list(self.problems)
         if self.missing:
-            note = "" if self.problems else " A host that is killed leaves none."
-            warnings.insert(0, f"There is no report from {listed(self.missing)}.{note}")
+            warnings.insert(0, f"There is no report from {listed(self.missing)}.")
+        if self.result == "failed" and self.unfinished:
+            hosts = listed(report.host for report in self.unfinished)
+            end = duration(max(report.end for report in self.unfinished) - self.start)
+            warnings.append(f"There is no result from {hosts}, whose last report is from {end} in.")
         if shortened := [report.host for report in self.reports if report.shortened]:
             warnings.append(
                 f"The middle of the job is left out in the report of {listed(shortened)}."

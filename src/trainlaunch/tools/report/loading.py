@@ -5,73 +5,42 @@ from __future__ import annotations
 import glob
 import json
 import os
-from dataclasses import dataclass
+import time
 from pathlib import Path
 from typing import Any, Mapping, Sequence
 
+from trainlaunch.model.environment import LONGEST_REPORT_PAUSE
 from trainlaunch.model.errors import LaunchError
-from trainlaunch.model.record import Record
 from trainlaunch.model.report import Report
 from trainlaunch.tools.local import workspace
 from trainlaunch.tools.local.metrics import Metric
 from trainlaunch.tools.local.replay import job_of
 from trainlaunch.tools.local.request import with_metrics
-from trainlaunch.tools.report.curves import read_curves
-from trainlaunch.tools.report.job import FinishedJob
-from trainlaunch.tools.report.sources import Findings, find_reports
+from trainlaunch.tools.report.curves import Curves, read_logs
+from trainlaunch.tools.report.job import ReportedJob
+from trainlaunch.tools.report.runs import life_of, overlap, runs_of
+from trainlaunch.tools.report.sources import Haul, find_earlier_reports, find_reports
 from trainlaunch.tools.report.words import by_number, lines_of, listed, printable
 
 _PROBLEMS_SHOWN = 5
+_NO_REPORT = (
+    "Check that this is one job's own folder, or its output.tar.gz. A job leaves no report without "
+    "trainlaunch, with the setting report=false, or if it was killed in its first second."
+)
 
 
-@dataclass(frozen=True)
-class _Origin(Record):
-    """Where a job's reports and logs are, and what else is known of it."""
-
-    #: A path or an S3 address.
-    location: str
-    region: str | None = None
-    status: str = ""
-    failure_reason: str = ""
-    definitions: Sequence[Mapping[str, str]] = ()
-    logs: Sequence[str] = ()
-
-
-def load(given: str, logs: Sequence[str] = (), metrics: Sequence[str] = ()) -> FinishedJob:
+def load(given: str, logs: Sequence[str] = (), metrics: Sequence[str] = ()) -> ReportedJob:
     """``metrics`` are written NAME=REGEX."""
     # Before a long download.
     with_metrics((), metrics)
     for path in logs:
         if not os.path.exists(path):
             raise LaunchError(f"The log {path} does not exist.")
-    warnings: list[str] = []
-    origin = _origin(given, warnings)
-    findings = find_reports(origin.location, origin.region)
-    if not findings.reports:
-        raise LaunchError("\n".join(map(printable, _why_none(origin, findings))))
-    reports = _of_one_run(findings.reports, warnings)
-    wanted = with_metrics(_usable(origin.definitions, warnings), metrics)
-    if logs and not wanted:
-        warnings.append("The job defines no metric to find in the log. Give --metric NAME=REGEX.")
-    logs = logs or origin.logs
-    if metrics and not logs:
-        warnings.append("There is no log in which to find the metrics. Give --log FILE.")
-    return FinishedJob(
-        reports,
-        status=origin.status,
-        failure_reason=origin.failure_reason,
-        metrics=read_curves(wanted, logs) if logs else (),
-        problems=(*_first_of(findings.problems), *warnings),
-    )
-
-
-def _origin(given: str, warnings: list[str]) -> _Origin:
-    if given.startswith("s3://") or os.path.isfile(given):
-        return _Origin(given)
+    loader = _Loader(logs, metrics)
     if os.path.isfile(os.path.join(given, workspace.MARK)):
-        return _local_run(given, warnings)
-    if os.path.isdir(given):
-        return _Origin(given)
+        return loader.local_run(given)
+    if given.startswith("s3://") or os.path.exists(given):
+        return loader.stored(given)
     from trainlaunch.tools.local import job_file
 
     if not (description := job_file.describe(given)):
@@ -79,49 +48,135 @@ def _origin(given: str, warnings: list[str]) -> _Origin:
             f"{given} is no file or folder here. "
             "Give a job's output, its s3:// address or its name."
         )
-    return _on_sagemaker(description)
+    return loader.on_sagemaker(description)
 
 
-def _local_run(output: str, warnings: list[str]) -> _Origin:
-    path, definitions = os.path.join(output, workspace.METRICS), []
-    try:
-        with open(path, "rb") as file:
-            definitions = [{k: str(d[k]) for k in ("Name", "Regex")} for d in json.load(file)]
-    except (OSError, ValueError, LookupError, TypeError) as error:
-        warnings.append(f"{path} holds no list of metrics ({error}).")
-    logs = glob.glob(os.path.join(glob.escape(output), workspace.LOGS, "*.log"))
-    logs.sort(key=lambda log: by_number(os.path.splitext(log)[0]))
-    origin = _Origin(output, definitions=definitions, logs=logs)
-    if (fault := Path(output, workspace.FAULT)).is_file():
-        return origin.replace(status="Failed", failure_reason=fault.read_text("utf-8", "replace"))
-    return origin
+class _Loader:
+    """Loads one job, from any of three kinds of place."""
 
+    def __init__(self, logs: Sequence[str], metrics: Sequence[str]) -> None:
+        self._logs, self._metrics = logs, metrics
+        self._warnings: list[str] = []
 
-def _on_sagemaker(description: Mapping[str, Any]) -> _Origin:
-    job, output = job_of(description), description["OutputDataConfig"]
-    folder = f"{output['S3OutputPath'].rstrip('/')}/{job.name}/output/"
-    return _Origin(
-        # A reader of the archive needs no permission to list the bucket.
-        folder if output.get("CompressionType") == "NONE" else f"{folder}output.tar.gz",
-        job.region,
-        description["TrainingJobStatus"],
-        job.failure_reason,
-        description["AlgorithmSpecification"].get("MetricDefinitions", ()),
-    )
-
-
-def _why_none(origin: _Origin, findings: Findings) -> list[str]:
-    lines = [f"There is no readable report in {origin.location}", *_first_of(findings.problems)]
-    if origin.status in ("InProgress", "Stopping"):
-        return [*lines, "The job has not ended yet. SageMaker uploads its output at the end."]
-    if not findings.problems:
-        lines.append(
-            "Check that this is one job's own folder, or its output.tar.gz. A job leaves no report "
-            "without trainlaunch, with the setting report=false, or if its hosts were killed."
+    def stored(self, location: str) -> ReportedJob:
+        job = self._job(location, find_reports(location), find_earlier_reports(location))
+        if self._metrics and not self._logs:
+            self._warnings.append("There is no log in which to find the metrics. Give --log FILE.")
+        read_logs(metrics := self._wanted(()), self._logs)
+        is_fresh = time.time() - job.end < 2 * LONGEST_REPORT_PAUSE
+        return self._complete(
+            job, metrics if self._logs else (), is_running=is_fresh and bool(job.unfinished)
         )
-    if origin.status:
-        lines += [f"SageMaker's status is {origin.status}.", *lines_of(origin.failure_reason)]
-    return lines
+
+    def local_run(self, output: str) -> ReportedJob:
+        folders = glob.glob(os.path.join(glob.escape(output), workspace.EARLIER, "*", ""))
+        earlier = {folder: _of_local_hosts(folder).reports for folder in folders}
+        job = self._job(output, _of_local_hosts(output), [r for rs in earlier.values() for r in rs])
+        if (fault := Path(output, workspace.FAULT)).is_file():
+            job = job.replace(status="Failed", failure_reason=fault.read_text("utf-8", "replace"))
+        metrics = self._wanted(self._local_definitions(output))
+        life = [next(f for f in earlier if run[0] in earlier[f]) for run in job.earlier]
+        for logs in [self._logs] if self._logs else map(_local_logs, (*life, output)):
+            read_logs(metrics, logs)
+        return self._complete(job, metrics, is_running=workspace.is_in_use(output))
+
+    def on_sagemaker(self, description: Mapping[str, Any]) -> ReportedJob:
+        from trainlaunch.tools.report.cloudwatch import read_streams
+
+        request, output = job_of(description), description["OutputDataConfig"]
+        location = f"{output['S3OutputPath'].rstrip('/')}/{request.name}/output/"
+        # A reader of the archive needs no permission to list the bucket.
+        location += "" if output.get("CompressionType") == "NONE" else "output.tar.gz"
+        status = description["TrainingJobStatus"]
+        is_running = status in ("InProgress", "Stopping")
+        haul = Haul() if is_running else find_reports(location, request.region)
+        metrics = self._wanted(description["AlgorithmSpecification"].get("MetricDefinitions", ()))
+        read_logs(metrics, self._logs)
+        stages = {stage["Status"] for stage in description.get("SecondaryStatusTransitions", ())}
+        is_whole = haul.has_every_host and not stages & {"Interrupted", "Restarting"}
+        logged: list[Report] = []
+        if not is_whole or (metrics and not self._logs):
+            try:
+                logged = read_streams(request, () if self._logs else metrics)
+            except LaunchError as error:
+                haul.problems.append(str(error))
+                metrics = metrics if self._logs else []
+        logged = [
+            one
+            for one in logged
+            if not any(one.host == own.host and overlap(one, own) for own in haul.reports)
+        ]
+        if not (haul.reports or logged):
+            lines = [
+                f"There is no log, and no readable report in {location}",
+                *_first_of(haul.problems),
+                f"SageMaker's status is {status}.",
+                *lines_of(request.failure_reason),
+            ]
+            raise LaunchError("\n".join(map(printable, lines)))
+        *earlier, latest = reversed(runs_of([*haul.reports, *logged]))
+        self._warnings[:0] = _first_of(haul.problems)
+        job = ReportedJob(latest, earlier, status, request.failure_reason)
+        return self._complete(job, metrics, is_running=is_running)
+
+    def _job(self, location: str, haul: Haul, earlier: Sequence[Report]) -> ReportedJob:
+        if not haul.reports:
+            lines = [f"There is no readable report in {location}", *_first_of(haul.problems)]
+            raise LaunchError("\n".join(map(printable, lines + [_NO_REPORT] * (not haul.problems))))
+        self._warnings += _first_of(haul.problems)
+        latest, *others = runs_of(haul.reports)
+        before = [one for one in earlier if one.end <= max(report.end for report in latest)]
+        *life, _ = life_of([latest, *runs_of([*before, *(r for run in others for r in run)])])
+        if strangers := [r.host for run in others for r in run if r.job_name != latest[0].job_name]:
+            self._warnings.append(
+                f"These reports are of another job, and are left out: {listed(strangers)}."
+            )
+        return ReportedJob(latest, life)
+
+    def _wanted(self, definitions: Sequence[Mapping[str, str]]) -> list[Curves]:
+        own = []
+        for definition in definitions:
+            try:
+                own.append(Metric.from_api(definition))
+            except LaunchError as error:
+                self._warnings.append(str(error))
+        wanted = with_metrics(own, self._metrics)
+        if self._logs and not wanted:
+            self._warnings.append(
+                "The job defines no metric to find in the log. Give --metric NAME=REGEX."
+            )
+        return list(map(Curves, wanted))
+
+    def _local_definitions(self, output: str) -> list[dict[str, str]]:
+        path = os.path.join(output, workspace.METRICS)
+        try:
+            with open(path, "rb") as file:
+                return [{k: str(d[k]) for k in ("Name", "Regex")} for d in json.load(file)]
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            self._warnings.append(f"{path} holds no list of metrics ({error}).")
+            return []
+
+    def _complete(
+        self, job: ReportedJob, metrics: Sequence[Curves], *, is_running: bool
+    ) -> ReportedJob:
+        return job.replace(metrics=metrics, problems=tuple(self._warnings), is_running=is_running)
+
+
+def _of_local_hosts(output: str) -> Haul:
+    """The merged folder has the reports of a run that has ended. Before, each host has its own."""
+    haul = find_reports(output)
+    merged = {report.host for report in haul.reports}
+    for folder in sorted(glob.glob(os.path.join(glob.escape(output), "algo-*"))):
+        if os.path.isdir(folder) and os.path.basename(folder) not in merged:
+            own = find_reports(folder)
+            haul.reports += own.reports
+            haul.problems += [problem for problem in own.problems if problem not in haul.problems]
+    return haul
+
+
+def _local_logs(output: str) -> list[str]:
+    logs = glob.glob(os.path.join(glob.escape(output), workspace.LOGS, "*.log"))
+    return sorted(logs, key=lambda log: by_number(os.path.splitext(log)[0]))
 
 
 def _first_of(problems: Sequence[str]) -> list[str]:
@@ -130,35 +185,3 @@ def _first_of(problems: Sequence[str]) -> list[str]:
         *problems[:_PROBLEMS_SHOWN],
         *([f"And {more} more cannot be read."] if more > 0 else []),
     ]
-
-
-def _of_one_run(files: Mapping[str, Report], warnings: list[str]) -> tuple[Report, ...]:
-    """Keeps the reports of one run.
-
-    Two archives may have been unpacked into one folder. The later run is shown.
-    """
-    latest_first = sorted(files.items(), key=lambda item: -item[1].end)
-    latest = latest_first[0][1]
-    kept: dict[str, Report] = {}
-    others = []
-    for name, report in latest_first:
-        is_same_job = (report.job_name, set(report.hosts)) == (latest.job_name, set(latest.hosts))
-        if is_same_job and report.host not in kept:
-            kept[report.host] = report
-        else:
-            others.append(os.path.splitext(name)[0])
-    if others:
-        warnings.append(
-            f"These reports are copies, or of another job, and are left out: {listed(others)}."
-        )
-    return tuple(kept[host] for host in sorted(kept, key=by_number))
-
-
-def _usable(definitions: Sequence[Mapping[str, str]], warnings: list[str]) -> list[Metric]:
-    metrics = []
-    for definition in definitions:
-        try:
-            metrics.append(Metric.from_api(definition))
-        except LaunchError as error:
-            warnings.append(str(error))
-    return metrics

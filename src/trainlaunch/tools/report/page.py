@@ -10,7 +10,8 @@ from typing import Any
 from trainlaunch.model.errors import LaunchError, counted, duration, size_in_words
 from trainlaunch.system.programs import is_installed
 from trainlaunch.tools.report import words
-from trainlaunch.tools.report.job import FinishedJob
+from trainlaunch.tools.report.job import ReportedJob
+from trainlaunch.tools.report.life import time_spent
 
 _EXTRA = ("jinja2", "matplotlib", "numpy")
 
@@ -28,7 +29,7 @@ def check(path: str) -> None:
         raise LaunchError(f"--html names the folder {folder}, which does not exist.")
 
 
-def write(job: FinishedJob, path: str) -> None:
+def write(job: ReportedJob, path: str) -> None:
     import jinja2
 
     from trainlaunch.tools.report import sections
@@ -46,10 +47,12 @@ def write(job: FinishedJob, path: str) -> None:
         counted=counted,
         dedent=textwrap.dedent,
         duration=duration,
+        moment=words.moment,
         size=size_in_words,
     )
     text = environment.get_template("page.html").render(
         job=job,
+        spent=time_spent(job.stints),
         timelines=sections.timelines(job),
         metrics=sections.metric_panels(job),
         usage=sections.usage_panels(job),

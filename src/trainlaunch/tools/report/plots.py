@@ -61,18 +61,24 @@ class Chart(Record):
 
 
 def over_time(
-    lines: Sequence[Line], seconds: float, restarts: Sequence[float], say: Callable[[float], str]
+    lines: Sequence[Line],
+    seconds: float,
+    restarts: Sequence[float],
+    say: Callable[[float], str] | None,
+    since: str = "start",
 ) -> Chart:
-    """Draws lines over time. The x values are seconds since the job's start."""
+    """The x values are seconds. With ``say``, the y values are amounts, and are drawn from 0."""
     unit, size = next((u for u in _TIME_UNITS if seconds > 3 * u[1]), ("seconds", 1))
 
     def finish(axes: Any) -> None:
         for time in restarts:
             axes.axvline(time / size, color=_MEDIAN, linestyle=":", linewidth=1)
         axes.set_xlim(0, max(seconds, 1) / size)
-        axes.set_ylim(0, max(axes.dataLim.y1 * 1.08, 1))
-        axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: say(y) if y else "0"))
-        axes.set_xlabel(f"{unit} since the start")
+        if say:
+            axes.set_ylim(0, max(axes.dataLim.y1 * 1.08, 1))
+        words = say or "{:.7g}".format
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda y, _: words(y) if y else "0"))
+        axes.set_xlabel(f"{unit} since the {since}")
 
     return _chart(lines, size, finish)
 

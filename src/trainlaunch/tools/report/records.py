@@ -43,7 +43,7 @@ def parse(data: bytes) -> Report:
 def _check(report: Report) -> None:
     if report.host not in report.hosts:
         raise ValueError(f"its host {report.host!r:.60} is not among its hosts")
-    if report.outcome.succeeded == bool(report.outcome.cause):
+    if report.outcome and report.outcome.succeeded == bool(report.outcome.cause):
         raise ValueError("its outcome must have either succeeded or a cause")
     for time in _times(report):
         if not 0 <= time < _LATEST_TIME:
@@ -57,7 +57,12 @@ def _times(report: Report) -> Iterator[float]:
     yield from (report.start, report.end)
     yield from (failure.time for failure in report.failures)
     yield from (sample.time for sample in report.samples)
+    yield from (finding.time for finding in report.findings)
+    yield from (warning.time for warning in report.warnings)
+    yield from (checkpoint.time for checkpoint in report.checkpoints)
     for attempt in report.attempts:
+        yield from (attempt.training_began or 0, attempt.saving_seconds)
+        yield from (step.time for step in attempt.steps)
         yield from (stacks.time for stacks in attempt.stacks)
         for span in attempt.timeline:
             yield from (span.start, span.end)

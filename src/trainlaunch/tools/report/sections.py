@@ -12,12 +12,15 @@ from trainlaunch.model.record import Record
 from trainlaunch.model.report import Report, ReportedAttempt, ReportedCause, ReportedProcess
 from trainlaunch.tools.report import plots
 from trainlaunch.tools.report.curves import Curves
-from trainlaunch.tools.report.job import FinishedJob
+from trainlaunch.tools.report.job import ReportedJob
 from trainlaunch.tools.report.usage import Measure, Trace
 from trainlaunch.tools.report.words import by_number, listed
 
 # Of a job with more attempts, the first and the last are shown.
 _ATTEMPTS_SHOWN = 20
+_MOST_REMARKED = 4
+# The clocks of the hosts and of the log may differ by this much.
+_SLACK_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -81,14 +84,14 @@ class HostTables(Record):
     endings: Sequence[tuple[str, str]]
 
 
-def timelines(job: FinishedJob) -> list[Timeline]:
+def timelines(job: ReportedJob) -> list[Timeline]:
     numbers = [n for n, own in job.attempts.items() if any(a.timeline for a in own.values())]
     if len(numbers) > _ATTEMPTS_SHOWN:
         del numbers[_ATTEMPTS_SHOWN // 2 : -_ATTEMPTS_SHOWN // 2]
     return [_timeline(job, number) for number in numbers]
 
 
-def _timeline(job: FinishedJob, number: int) -> Timeline:
+def _timeline(job: ReportedJob, number: int) -> Timeline:
     attempts, cause = job.attempts[number], job.cause_of(number)
     spans = [span for attempt in attempts.values() for span in attempt.timeline]
     start = min(span.start for span in spans)
@@ -111,9 +114,9 @@ def _timeline(job: FinishedJob, number: int) -> Timeline:
     return Timeline(number, cause, start - job.start, seconds, lanes)
 
 
-def metric_panels(job: FinishedJob) -> list[Panel]:
+def metric_panels(job: ReportedJob) -> list[Panel]:
     return [
-        Panel(curves.metric.name, _metric_note(curves), _metric_chart(curves))
+        Panel(curves.metric.name, _metric_note(curves), _metric_chart(job, curves))
         for curves in job.metrics
     ]
 
@@ -130,27 +133,39 @@ def _metric_note(curves: Curves) -> str:
     return " ".join(notes) or "No line of the log matched."
 
 
-def _metric_chart(curves: Curves) -> plots.Chart | None:
+def _metric_chart(job: ReportedJob, curves: Curves) -> plots.Chart | None:
     if not (values := curves.values):
         return None
     names = sorted(values, key=by_number)
-    ends = sorted(
-        (name for name in names if math.isfinite(values[name][-1])), key=lambda n: values[n][-1]
-    )
-    remarks = {ends[0]: "ends lowest", ends[-1]: "ends highest"} if ends else {}
-    return plots.in_order(
-        [plots.Line(n, range(1, len(values[n]) + 1), values[n], remarks.get(n, "")) for n in names]
+    ends = [values[name][-1] for name in names if math.isfinite(values[name][-1])]
+    extremes = {min(ends, default=0): "ends lowest", max(ends, default=0): "ends highest"}
+    remarks = {end: remark for end, remark in extremes.items() if ends.count(end) == 1}
+    lines = [
+        plots.Line(n, range(1, len(values[n]) + 1), values[n], remarks.get(values[n][-1], ""))
+        for n in names
+    ]
+    times = [time for own in curves.times.values() for time in own]
+    if not all(map(math.isfinite, times)):
+        return plots.in_order(lines)
+    first, last = min(times), max(times)
+    # A log's times may be of another zone.
+    is_ours = job.birth - _SLACK_SECONDS < first and last < job.end + _SLACK_SECONDS
+    start, end = (job.birth, max(job.end, last)) if is_ours else (first, last)
+    timed = [line.replace(x=[time - start for time in curves.times[line.label]]) for line in lines]
+    restarts = [stint.start - start for stint in job.stints[1:]] if is_ours else []
+    return plots.over_time(
+        timed, end - start, restarts, None, "start" if is_ours else "first value"
     )
 
 
-def usage_panels(job: FinishedJob) -> list[Panel]:
+def usage_panels(job: ReportedJob) -> list[Panel]:
     restarts = [timeline.start for timeline in timelines(job) if timeline.number]
     cause = job.cause or next((cause for _, cause in reversed(job.restarts)), None)
     panels = []
     for usage in job.usage:
         if usage.measure.subject == "folder":
             continue
-        remarks = {} if usage.is_even else {usage.worst.label: usage.direction}
+        remarks = {trace.label: usage.direction for trace in usage.outliers[:_MOST_REMARKED]}
         lines = [
             _line(trace).replace(
                 remark=remarks.get(trace.label, ""),
@@ -164,7 +179,7 @@ def usage_panels(job: FinishedJob) -> list[Panel]:
     return panels
 
 
-def host_tables(job: FinishedJob) -> list[HostTables]:
+def host_tables(job: ReportedJob) -> list[HostTables]:
     tables: dict[str, dict[str, dict[str, dict[str, Cell]]]] = {r.host: {} for r in job.reports}
     for usage in job.usage:
         # One scale for the whole job, so that any two can be compared.
@@ -187,7 +202,7 @@ def _line(trace: Trace) -> plots.Line:
     return plots.Line(trace.label, trace.times, trace.values)
 
 
-def _cell(job: FinishedJob, measure: Measure, trace: Trace, top: float) -> Cell:
+def _cell(job: ReportedJob, measure: Measure, trace: Trace, top: float) -> Cell:
     path = plots.sparkline(_line(trace), job.seconds, top, keep_peaks=measure.figure == "peak")
     return Cell(measure.in_words(trace.figure), path)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import gzip
 import io
 import logging
@@ -12,7 +13,7 @@ import tarfile
 import zlib
 from typing import IO, Any, Callable, ContextManager, Iterator, Protocol, cast
 
-from trainlaunch.model.environment import REPORT_FOLDER
+from trainlaunch.model.environment import EARLIER_FOLDER, REPORT_FOLDER
 from trainlaunch.model.errors import LaunchError, size_in_words
 from trainlaunch.model.report import Report
 from trainlaunch.staging.archive import StrictMember
@@ -22,7 +23,7 @@ from trainlaunch.tools.report import records
 
 log = logging.getLogger("trainlaunch")
 
-# What can lie between the place that the user names and the output data: for a local run, for an
+# What can lie between the place that the user names and the reports: for a local run, for an
 # unpacked archive, for the SDK's local mode, and for a job whose output is not compressed.
 # A deeper search would find the reports of earlier runs, or of jobs whose output this one copied.
 _PARENTS = ("output/data/", "", "data/", "output/", "output/output/")
@@ -32,25 +33,24 @@ _LARGE = 100e6
 _BLOCK = 1 << 16
 
 
-class Findings:
+class Haul:
     """The reports that have been read so far, and what could not be."""
 
     def __init__(self) -> None:
-        #: By the file's name.
-        self.reports: dict[str, Report] = {}
+        self.reports: list[Report] = []
         self.problems: list[str] = []
 
     def add(self, name: str, stream: IO[bytes]) -> None:
         data = stream.read(records.LARGEST_FILE + 1)
         try:
-            self.reports[name] = records.parse(data)
+            self.reports.append(records.parse(data))
         except ValueError as error:
             self.problems.append(f"{name} {error}.")
 
     @property
     def has_every_host(self) -> bool:
-        present = {report.host for report in self.reports.values()}
-        return any(present.issuperset(report.hosts) for report in self.reports.values())
+        present = {report.host for report in self.reports}
+        return any(present.issuperset(report.hosts) for report in self.reports)
 
 
 class _Store(Protocol):
@@ -65,24 +65,39 @@ class _Store(Protocol):
     def open(self, path: str) -> ContextManager[IO[bytes]]: ...
 
 
-def find_reports(location: str, region: str | None = None) -> Findings:
+def find_reports(location: str, region: str | None = None) -> Haul:
     """``location`` is a path or an S3 address."""
     store: _Store = _S3Store(region) if location.startswith("s3://") else _DiskStore()
-    findings, top = Findings(), location.rstrip("/") + "/"
+    haul, top = Haul(), location.rstrip("/") + "/"
     if store.size(location) is not None:
-        _read(store, location, findings)
-        return findings
-    # The folder of the reports themselves may have been copied under any name.
-    for folder, beginning in (*((folder, "") for folder in _FOLDERS), ("", "algo-")):
+        _read(store, location, haul)
+        return haul
+
+    def read_all(folder: str, beginning: str = "") -> None:
         for name in sorted(filter(_is_report, store.names(top + folder, beginning))):
-            _read(store, top + folder + name, findings)
-        if findings.reports or findings.problems:
-            return findings
+            _read(store, top + folder + name, haul)
+
+    for folder in _FOLDERS:
+        read_all(folder)
+    if not (haul.reports or haul.problems):
+        # The folder of the reports themselves may have been copied under any name.
+        read_all("", "algo-")
+    if haul.reports or haul.problems:
+        return haul
     for name in _ARCHIVES:
         if store.size(top + name) is not None:
-            _read(store, top + name, findings)
+            _read(store, top + name, haul)
             break
-    return findings
+    return haul
+
+
+def find_earlier_reports(folder: str) -> list[Report]:
+    """Those that the launcher has moved aside when a job began again in the same folder."""
+    found = Haul()
+    for parent in _FOLDERS:
+        for path in glob.glob(os.path.join(glob.escape(folder), parent, EARLIER_FOLDER, "*.json")):
+            _read(_DiskStore(), path, found)
+    return found.reports
 
 
 def unzipped(stream: io.BufferedReader) -> io.BufferedReader:
@@ -96,23 +111,23 @@ def _is_report(name: str) -> bool:
     return name.lower().endswith(".json") and not name.startswith(".")
 
 
-def _read(store: _Store, path: str, findings: Findings) -> None:
+def _read(store: _Store, path: str, haul: Haul) -> None:
     try:
         with store.open(path) as stream:
             if path.lower().endswith(".json"):
-                findings.add(posixpath.basename(path), stream)
+                haul.add(posixpath.basename(path), stream)
             else:
-                _search_archive(path, stream, store.size(path) or 0, findings)
+                _search_archive(path, stream, store.size(path) or 0, haul)
     except LaunchError as error:
-        findings.problems.append(str(error))
+        haul.problems.append(str(error))
     except (OSError, EOFError, tarfile.TarError, zlib.error) as error:
         if reason := getattr(error, "strerror", None):
-            findings.problems.append(f"Cannot read {path}: {reason}.")
+            haul.problems.append(f"Cannot read {path}: {reason}.")
         else:
-            findings.problems.append(f"{path} is cut short, damaged or no tar archive ({error}).")
+            haul.problems.append(f"{path} is cut short, damaged or no tar archive ({error}).")
 
 
-def _search_archive(path: str, stream: IO[bytes], size: int, findings: Findings) -> None:
+def _search_archive(path: str, stream: IO[bytes], size: int, haul: Haul) -> None:
     """Reads the reports in an archive, in one pass that ends at the last host's."""
     with contextlib.ExitStack() as stack:
         advance: Callable[[int], object] = int
@@ -127,8 +142,8 @@ def _search_archive(path: str, stream: IO[bytes], size: int, findings: Findings)
         while member := tar.next():
             folder, name = posixpath.split(posixpath.normpath(member.name).lstrip("/"))
             if member.isfile() and f"{folder}/" in _FOLDERS and _is_report(name):
-                findings.add(name, cast("IO[bytes]", tar.extractfile(member)))
-                if findings.has_every_host:
+                haul.add(name, cast("IO[bytes]", tar.extractfile(member)))
+                if haul.has_every_host:
                     return
 
 

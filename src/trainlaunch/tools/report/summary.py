@@ -9,21 +9,26 @@ from typing import Sequence
 from trainlaunch.model.errors import duration
 from trainlaunch.model.report import STAGES, Report
 from trainlaunch.tools.local import metrics
-from trainlaunch.tools.report.job import AlikeProcesses, FinishedJob
-from trainlaunch.tools.report.words import attempt_name, lines_of, printable
+from trainlaunch.tools.report.job import AlikeProcesses, ReportedJob
+from trainlaunch.tools.report.life import time_spent
+from trainlaunch.tools.report.words import attempt_name, lines_of, moment, printable
 
 _HOSTS_SHOWN, _ITEMS_SHOWN, _FRAMES_SHOWN = 8, 4, 8
 
 
-def summary_lines(job: FinishedJob) -> list[str]:
+def summary_lines(job: ReportedJob) -> list[str]:
     paragraphs = (
         _verdict(job),
         [f"Warning: {warning}" for warning in job.warnings],
-        _restarts(job),
+        _findings(job),
+        _life(job) if job.earlier else _restarts(job),
+        _time_spent(job),
         _groups("Other failures:", job.other_failures),
         _groups("Crashes that did not fail the job:", job.tolerated_crashes),
+        _groups("The launcher's warnings:", job.launcher_warnings),
         _stacks(job),
         [job.description, *_hosts(job)],
+        _table([[f"{name}:", text] for name, text in {**job.facts, **_checkpoints(job)}.items()]),
         _table([[f"{usage.title}:", usage.spread] for usage in job.usage]),
         metrics.describe(job.metrics),
     )
@@ -31,7 +36,7 @@ def summary_lines(job: FinishedJob) -> list[str]:
     return [printable(line) for line in lines[1:]]
 
 
-def _verdict(job: FinishedJob) -> list[str]:
+def _verdict(job: ReportedJob) -> list[str]:
     lines = [job.headline]
     if cause := job.cause:
         lines = [f"{job.headline}: {cause.place}: {cause.summary}", *_indented(cause.details)]
@@ -39,19 +44,53 @@ def _verdict(job: FinishedJob) -> list[str]:
     return [*lines, first, *(f"  {line}" for line in rest)] if first else lines
 
 
-def _restarts(job: FinishedJob) -> list[str]:
+def _findings(job: ReportedJob) -> list[str]:
+    return _first_and_last([f"At {duration(f.time - job.birth)}: {f.text}" for f in job.findings])
+
+
+def _restarts(job: ReportedJob) -> list[str]:
     lines = [f"{attempt_name(n)} failed: {c.place}: {c.summary}" for n, c in job.restarts]
+    return _first_and_last(lines)
+
+
+def _life(job: ReportedJob) -> list[str]:
+    return _first_and_last([f"From {moment(s.start)} it {s.words}" for s in job.stints])
+
+
+def _first_and_last(lines: list[str]) -> list[str]:
     if len(lines) > _ITEMS_SHOWN + 1:
         lines[1 : 1 - _ITEMS_SHOWN] = [f"... and {len(lines) - _ITEMS_SHOWN} more ..."]
     return lines
 
 
+def _time_spent(job: ReportedJob) -> list[str]:
+    if len(job.stints) < 2:
+        return []
+    spent = time_spent(job.stints)
+    rows = [[f"  {part}", duration(seconds)] for part, seconds in spent.items()]
+    return [f"Where {duration(sum(spent.values()))} went, roughly:", *_table(rows)]
+
+
+def _checkpoints(job: ReportedJob) -> dict[str, str]:
+    last = {checkpoint.event: checkpoint for checkpoint in job.checkpoints}
+    facts = {}
+    if first := last.get("resumed") or last.get("found"):
+        facts["Resumed from" if first.event == "resumed" else "Found at start"] = first.path
+    if written := last.get("written"):
+        facts["Last saved"] = f"{written.path}, at {duration(written.time - job.birth)}"
+    return facts
+
+
 def _groups(title: str, groups: Sequence[AlikeProcesses]) -> list[str]:
-    lines = [f"  {group.who}: {group.text}" for group in groups[:_ITEMS_SHOWN]]
+    lines = [f"  {group.who}: {_first_line(group.text)}" for group in groups[:_ITEMS_SHOWN]]
     return [title, *lines, *_more(len(groups) - _ITEMS_SHOWN)] if groups else []
 
 
-def _stacks(job: FinishedJob) -> list[str]:
+def _first_line(text: str) -> str:
+    return next(iter(lines_of(text)), "")
+
+
+def _stacks(job: ReportedJob) -> list[str]:
     if not job.snapshots:
         return []
     last = job.snapshots[-1]
@@ -68,7 +107,7 @@ def _stacks(job: FinishedJob) -> list[str]:
     return [*lines, *_more(len(last.groups) - _ITEMS_SHOWN)]
 
 
-def _hosts(job: FinishedJob) -> list[str]:
+def _hosts(job: ReportedJob) -> list[str]:
     reports = {report.host: report for report in job.reports}
     blamed = [job.culprit] if job.culprit else []
     shown = list(dict.fromkeys([*blamed, *job.missing[:2], *job.hosts]))[:_HOSTS_SHOWN]

@@ -10,7 +10,9 @@ from typing import Callable, Iterator, Mapping, Sequence
 from trainlaunch.model.errors import size_in_words
 from trainlaunch.model.record import Record
 from trainlaunch.model.report import Report
-from trainlaunch.tools.report.words import by_number
+from trainlaunch.tools.report.words import by_number, listed
+
+_LEAST_SHARE = 0.15
 
 
 @dataclass(frozen=True)
@@ -27,14 +29,16 @@ class Measure(Record):
     in_words: Callable[[float], str]
     #: Whether a low value is the one to worry about.
     low_is_bad: bool
+    #: A smaller difference between two figures is noise.
+    least_gap: float
 
 
 MEASURES = (
-    Measure("cores", "Busy cores", "task", "mean", "{:.2f}".format, low_is_bad=True),
-    Measure("memory", "Memory", "task", "peak", size_in_words, low_is_bad=False),
-    Measure("gpu_percent", "GPU use", "GPU", "mean", "{:.0f}%".format, low_is_bad=True),
-    Measure("gpu_memory", "GPU memory", "GPU", "peak", size_in_words, low_is_bad=False),
-    Measure("free", "Free space", "folder", "least", size_in_words, low_is_bad=True),
+    Measure("cores", "Busy cores", "task", "mean", "{:.2f}".format, True, least_gap=0.1),
+    Measure("memory", "Memory", "task", "peak", size_in_words, False, least_gap=5e7),
+    Measure("gpu_percent", "GPU use", "GPU", "mean", "{:.0f}%".format, True, least_gap=10),
+    Measure("gpu_memory", "GPU memory", "GPU", "peak", size_in_words, False, least_gap=5e7),
+    Measure("free", "Free space", "folder", "least", size_in_words, True, least_gap=0),
 )
 
 
@@ -76,21 +80,34 @@ class Usage(Record):
         return (min if self.measure.low_is_bad else max)(self.traces, key=lambda t: t.figure)
 
     @property
-    def is_even(self) -> bool:
-        return len({self.measure.in_words(trace.figure) for trace in self.traces}) == 1
+    def outliers(self) -> list[Trace]:
+        """The worst and its equals, if they are few and stand clear of the rest.
+
+        Of two that differ, either may be the odd one.
+        """
+        worst, usual = self.worst.figure, statistics.median(t.figure for t in self.traces)
+        gap = abs(worst - usual)
+        found = [trace for trace in self.traces if abs(trace.figure - worst) <= gap / 4]
+        is_clear = gap > max(self.measure.least_gap, _LEAST_SHARE * usual)
+        return found if is_clear and 2 * len(found) < len(self.traces) else []
 
     @property
     def spread(self) -> str:
         """The figure to worry about, beside the usual one."""
         say, subject = self.measure.in_words, self.measure.subject
-        worst = f"{say(self.worst.figure)} ({self.worst.label})"
+        worst, figures = self.worst, sorted(trace.figure for trace in self.traces)
         # Different disks have nothing in common.
         if len(self.traces) == 1 or subject == "folder":
-            return worst
-        if self.is_even:
-            return f"{say(self.worst.figure)} for each {subject}"
-        median = statistics.median(trace.figure for trace in self.traces)
-        return f"median {say(median)}, {self.direction} {worst}"
+            alike = (t for t in self.traces if say(t.figure) == say(worst.figure))
+            hosts = listed(trace.host for trace in alike if trace.name == worst.name)
+            return f"{say(worst.figure)} ({hosts} {worst.name})"
+        if outliers := self.outliers:
+            names = listed(trace.label for trace in outliers)
+            median = say(statistics.median(figures))
+            return f"median {median}, {self.direction} {say(worst.figure)} ({names})"
+        return (
+            " to ".join(dict.fromkeys((say(figures[0]), say(figures[-1])))) + f" for each {subject}"
+        )
 
 
 def usage_of(reports: Sequence[Report], start: float) -> list[Usage]:
