@@ -4,6 +4,7 @@ export TRAINLAUNCH_CACHE ?= $(HOME)/.cache/trainlaunch
 export AWS_EC2_METADATA_DISABLED = true
 
 PYTHON ?= python3
+SEED ?= 2
 TOX = $(TRAINLAUNCH_CACHE)/runner/bin/tox
 ENVS = $(TRAINLAUNCH_CACHE)/tox
 
@@ -23,7 +24,7 @@ OTHERS = oldest,newest,images,cpython
 # One pip uses one core, so environments are installed side by side first.
 INSTALL = $(TOX) run-parallel --parallel 3 --parallel-no-spinner --notest --skip-pkg-install -e
 
-.PHONY: demo check test test-smoke test-all lint images chaos benchmarks
+.PHONY: demo check test test-smoke test-all lint images chaos findings benchmarks
 .PHONY: check-setup test-setup frameworks-setup
 
 demo:
@@ -64,6 +65,10 @@ chaos: test-setup
 	$(ENVS)/torch/bin/python tests/support/trees.py 200
 	TRAINLAUNCH_PATIENCE=240 $(ENVS)/torch/bin/python tests/support/interruptions.py 25
 
+findings: test-setup
+	$(TOX) -e torch -- --version
+	TRAINLAUNCH_PATIENCE=240 $(ENVS)/torch/bin/python tests/support/planted.py $(SEED)
+
 benchmarks: test-setup
 	$(TOX) -e original
 	$(TOX) -e core,stock,sdk3,mxnet,tensorflow,torch -- --version
@@ -73,7 +78,7 @@ benchmarks: test-setup
 	$(ENVS)/tensorflow/bin/python benchmarks/frameworks.py mirrored master chief
 	$(ENVS)/torch/bin/python benchmarks/frameworks.py ddp
 	$(ENVS)/torch/bin/python benchmarks/restart.py
-	$(ENVS)/torch/bin/python benchmarks/ddp_steps.py
+	$(ENVS)/torch/bin/python benchmarks/cost.py
 	$(ENVS)/torch/bin/python benchmarks/interrupted.py
 	$(ENVS)/torch/bin/python benchmarks/autosave_steps.py
 	$(ENVS)/torch/bin/python benchmarks/on_slurm.py

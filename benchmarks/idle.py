@@ -2,21 +2,19 @@
 
 import contextlib
 import time
-from pathlib import Path
 
-from timing import original_train, started_job
+from timing import cpu_seconds, original_train, started_job
 from harness import TRAIN
 
 SECONDS = 30
 SLEEPER = {"t.py": "import time; print('underway', flush=True); time.sleep(600)"}
 
 
-def nanoseconds(job, host):
+def seconds(job, host):
     """Of every thread of the host's `train` processes, and not of the script or its engine."""
     first, *others = job.hosts[host].processes()
     ours = [first, *(process for process in others if process.cmdline() == first.cmdline())]
-    threads = (path for process in ours for path in Path(f"/proc/{process.pid}/task").iterdir())
-    return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads)
+    return cpu_seconds(ours)
 
 
 if __name__ == "__main__":
@@ -35,8 +33,8 @@ if __name__ == "__main__":
         for job in jobs.values():
             job.wait_for("underway", hosts=job.order[:1])
         time.sleep(2)
-        before = {name: [nanoseconds(job, h) for h in job.names] for name, job in jobs.items()}
+        before = {name: [seconds(job, h) for h in job.names] for name, job in jobs.items()}
         time.sleep(SECONDS)
         for name, job in jobs.items():
-            most = max(nanoseconds(job, h) - earlier for h, earlier in zip(job.names, before[name]))
-            print(f"Idle, {name}: {most / 1e7 / SECONDS:.3f}% of a core on the busiest host")
+            most = max(seconds(job, h) - earlier for h, earlier in zip(job.names, before[name]))
+            print(f"Idle, {name}: {100 * most / SECONDS:.3f}% of a core on the busiest host")

@@ -83,6 +83,11 @@ def time_job(
         return seconds
 
 
+def cpu_seconds(processes):
+    """By each process's own clock, which counts nanoseconds, and threads that have ended."""
+    return sum(time.clock_gettime(~process.pid << 3 | 2) for process in processes)
+
+
 def medians(contenders, rounds, steady=("original",)):
     """The contenders take turns, so that a change in the machine's load touches them all."""
     times = {name: [] for name in contenders}

@@ -135,6 +135,14 @@ def api():
 
 
 @pytest.fixture
+def cloudwatch():
+    from cloudwatch import CloudWatch
+
+    with contextlib.closing(CloudWatch()) as made:
+        yield made
+
+
+@pytest.fixture
 def load():
     """An Environment from values, with no files."""
 

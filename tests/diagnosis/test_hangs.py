@@ -94,8 +94,11 @@ def test_without_the_setting_silence_is_only_logged_and_stacks_come_on_request(c
         pid_1=True
     )
     job.wait_for("underway")
-    job.wait_for("No output for", 2)
-    assert re.search(r"No output for \d+ s.* use \d+% of a core and [1-9]\d* MB", job.logs)
+    job.wait_for("No output for", hosts=["algo-2"])
+    notice = (
+        r"No output for 1 s: .*sagemaker_launcher_hang_timeout.* \d+% of a core and [1-9]\d* MB"
+    )
+    assert re.search(notice, job.logs)
     for count in (1, 2):
         job.stop("algo-1", signal.SIGQUIT)
         job.wait_for("Stacks: 2 ranks in ", count)

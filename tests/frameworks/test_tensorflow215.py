@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import SCRIPTS
+from harness import SCRIPTS, settings
 from training import LINEAR, assert_all_saved, assert_trained, example
 
 MPI = {"sagemaker_mpi_enabled": True, "sagemaker_mpi_num_of_processes_per_host": 2}
@@ -81,3 +81,19 @@ def test_a_stop_reaches_horovodruns_ranks_although_it_gives_them_the_leaders_var
     job.wait_for("underway", 2, ["algo-2"])
     job.stop("algo-2")
     assert_all_saved(job, 2)
+
+
+def test_horovods_stall_warning_does_not_hide_a_hang(cluster):
+    script = """
+        import time, horovod.tensorflow as hvd
+        def read_shard(): time.sleep(600)
+        hvd.init()
+        print("underway")
+        if hvd.rank() == 1: read_shard()
+        hvd.allgather_object(1)
+    """
+    given = {"sagemaker_mpi_enabled": True, **settings(hang_timeout=10, startup_timeout=200)}
+    job = cluster({"t.py": script}, given, {"HOROVOD_STALL_CHECK_TIME_SECONDS": "1"})
+    reason = job.start().fails()
+    assert "(hang_timeout): rank 1 on algo-1 in read_shard (t.py:2)" in reason
+    assert "only repeats" in reason and "Missing ranks" in reason

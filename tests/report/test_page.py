@@ -38,7 +38,7 @@ def test_a_hang_after_a_restart(show, tmp_path):
         "[rank 0] loss=2\n[rank 1] loss=nan\n[rank 0] loss=1\n"
     )
     page = show(STORED, "--log", log, "--metric", r"loss=loss=(\S+)")
-    parts = ["cause", "stacks", "timeline", "failures", "metrics", "usage", "hosts"]
+    parts = ["cause", "stacks", "life", "timeline", "failures", "metrics", "usage", "hosts"]
     assert page.each("body > [id]", "e.id") == parts
     assert "rank 2 on algo-1 in load_batch (train.py:3)" in page.each("#cause .reason")[0]
     assert page.each("#timeline summary .blamed") == ["failed on algo-1 rank 3", "hung"]

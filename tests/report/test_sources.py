@@ -112,7 +112,7 @@ def test_a_report_that_an_editor_has_saved(summary, tmp_path, encoding):
 def test_an_earlier_jobs_report_is_left_out(tmp_path):
     earlier = {**stored("algo-1"), "job_name": "earlier", "end": 1.7e9}
     text = train_report(save(tmp_path, earlier, stored("algo-2"))).stdout
-    assert "or of another job, and are left out: algo-1." in text
+    assert "are of another job, and are left out: algo-1." in text
     assert "test-job: 2 hosts" in text
 
 
@@ -143,14 +143,14 @@ def test_s3(summary, s3, put):
 
 
 @pytest.fixture
-def by_name(s3, put, api):
+def by_name(s3, put, api, cloudwatch):
     def by_name(objects, *arguments, status=0, output=None, **described):
         output = {"S3OutputPath": put(under("the-job/output/", objects)), **(output or {})}
         api.known["the-job"] = descriptions.job(
             algorithm={"MetricDefinitions": [{"Name": "loss", "Regex": r"loss=(\S+)"}]},
             **{"TrainingJobStatus": "Failed", "OutputDataConfig": output, **described},
         )
-        variables = {**s3.variables, "AWS_ENDPOINT_URL_SAGEMAKER": api.url}
+        variables = {**s3.variables, **cloudwatch.variables, "AWS_ENDPOINT_URL_SAGEMAKER": api.url}
         return train_report("the-job", *arguments, status=status, variables=variables)
 
     return by_name
@@ -170,5 +170,5 @@ def test_a_name_whose_output_is_not_compressed(by_name):
 
 
 def test_a_name_without_output(by_name):
-    assert "has not ended yet" in by_name({}, status=1, TrainingJobStatus="InProgress").stderr
+    assert "There is no log" in by_name({}, status=1, TrainingJobStatus="InProgress").stderr
     assert "CapacityError" in by_name({}, status=1, FailureReason="CapacityError").stderr

@@ -6,7 +6,7 @@ from typing import Iterator
 
 from trainlaunch.cluster.messages import Profile
 from trainlaunch.diagnosis.slowness import Slowness, judge, what_has_grown
-from trainlaunch.diagnosis.steps import Pace
+from trainlaunch.diagnosis.steps import Pace, is_of_training
 from trainlaunch.diagnosis.tallies import History, Tally, Who
 from trainlaunch.model.events import Topic
 from trainlaunch.model.profile import RankProfile, StepCount
@@ -23,6 +23,9 @@ class Timekeeper:
         #: The hosts that are in that block, and those that were in the one before.
         self._heard: set[str] = set()
         self._expected: set[str] = set()
+        #: The last step that each host has printed, and the hosts that did so in this block.
+        self._steps: dict[str, int] = {}
+        self._advanced: set[str] = set()
         self._room: dict[str, int] = {}
         self._paces: dict[str, Pace] = {}
         #: The latest short stretch, and the one in which a host's first pace was taken.
@@ -45,14 +48,21 @@ class Timekeeper:
         self._heard.add(host)
         self._room[host] = profile.room
         self._block.update({(host, one.rank): one for one in profile.ranks})
+        for step in filter(is_of_training, profile.steps):
+            self._advanced |= {host} if step.number != self._steps.get(host) else set()
+            self._steps[host] = step.number
         if self._heard == self._expected:
             yield from self._close_block()
         for step in profile.steps:
             yield from self._slower(host, step)
 
     def _close_block(self) -> Iterator[Slowness]:
+        for (host, rank), profile in self._block.items():
+            # Often one rank prints for all.
+            if host in self._advanced or (self._advanced and rank is not None):
+                self._block[host, rank] = profile.replace(advances=1)
         stretches = list(self._history.add(self._block))
-        self._block, self._expected, self._heard = {}, self._heard, set()
+        self._block, self._expected, self._heard, self._advanced = {}, self._heard, set(), set()
         self._latest = stretches[0] if stretches else []
         for tallies in stretches:
             yield from judge(tallies, self._room)

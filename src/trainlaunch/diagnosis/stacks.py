@@ -76,10 +76,10 @@ def inspection_of(
             text += f"\n  A worker process of it:\n{work}"
         is_rank = stack.rank is not None and stack.role is not Role.HELPER
         name = f"rank {stack.rank}" if is_rank else f"process {stack.pid}"
-        alike.setdefault(mask(text), []).append(name)
+        alike.setdefault(mask(text) or "    No stack, since it holds the GIL", []).append(name)
     groups = [StackGroup(tuple(names), text) for text, names in alike.items()]
     # Libraries' helpers get no place, and a rank's own helpers do not stand for it.
-    own = [stack for stack in mains if stack.is_in_users_code] or mains
+    own = [stack for stack in mains if stack.is_in_users_code or not stack.threads[-1]] or mains
     own.sort(key=lambda stack: stack.role is Role.HELPER)
     places = [_locate(stack, workers[stack.pid], read_line, mask) for stack in own]
     ranks = {place.rank: place for place in reversed(places) if place.rank is not None}
@@ -109,7 +109,8 @@ def _work(worker: Stack) -> Sequence[Frame]:
 def _locate(
     stack: Stack, work: Sequence[Sequence[Frame]], read_line: ReadLine, mask: Callable[[str], str]
 ) -> Place:
-    frames = stack.working_thread
+    if not (frames := stack.working_thread):
+        return Place(stack.rank, 0, "a call that holds the GIL", "", "no stack", "")
     frame = innermost_own(frames)
     source = read_line(stack.directory, frame)
     called = [name for name in re.findall(r"\b(\w+)\(", source) if not keyword.iskeyword(name)]

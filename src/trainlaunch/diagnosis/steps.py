@@ -16,6 +16,7 @@ _OF_A_START = re.compile(r"(?i)load|map|fetch|filter|generat|token|writ|sav|exam
 _INTERVALS, _SECONDS = 4, 15
 _MUCH_SLOWER = 1.5
 _MOST_COUNTERS = 8
+_MOST_OF_A_SET_UP = 9
 
 
 def step_in(line: str, time: float) -> StepCount | None:
@@ -25,6 +26,11 @@ def step_in(line: str, time: float) -> StepCount | None:
         return StepCount(f"of {found[2]}", int(found[1]), time) if is_of_steps else None
     found = _NAMED.search(line)
     return StepCount(found[1].lower(), int(found[2]), time) if found else None
+
+
+def is_of_training(step: StepCount) -> bool:
+    """A bar or a batch may count anything, and a few steps may be those of a set-up."""
+    return step.counter in ("step", "iter", "iteration") and step.number > _MOST_OF_A_SET_UP
 
 
 class _Intervals:

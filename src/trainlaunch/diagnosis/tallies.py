@@ -60,8 +60,9 @@ def share_where(profile: RankProfile, counts: Callable[[Spot], bool]) -> float:
 
 
 def turns(profile: RankProfile) -> int:
-    """How often it was seen to come back to one and the same backward pass or collective."""
-    return max((spot.visits for spot in profile.spots if spot.doing is Doing.MEETING), default=0)
+    """How often it was seen to come back to one backward pass or collective, or to do a step."""
+    visits = [spot.visits for spot in profile.spots if spot.doing is Doing.MEETING]
+    return max([*visits, profile.advances])
 
 
 def added(spots: Iterable[Spot]) -> tuple[Spot, ...]:
@@ -89,6 +90,7 @@ def _sum(profiles: Sequence[RankProfile]) -> RankProfile:
         added(spot for profile in profiles for spot in profile.workers)[:_MOST_SPOTS],
         # What a step or a save needs for a moment is no growth.
         min(profile.memory for profile in profiles),
+        sum(profile.advances for profile in profiles),
     )
 
 

@@ -346,7 +346,10 @@ class RealMachine:
             found = []
             for children, pythons in asked:
                 found += children.surveyor.stacks(
-                    pythons, is_urgent=request.is_urgent, may_interrupt=request.may_interrupt
+                    pythons,
+                    is_urgent=request.is_urgent,
+                    may_interrupt=request.may_interrupt,
+                    with_mute=not (request.may_interrupt or request.after_failure),
                 )
             return inspection_of(found, read_line, self.mask)
 

@@ -75,8 +75,14 @@ class Surveyor:
         return found
 
     def stacks(
-        self, pythons: Sequence[Watched], *, is_urgent: bool = False, may_interrupt: bool = False
+        self,
+        pythons: Sequence[Watched],
+        *,
+        is_urgent: bool = False,
+        may_interrupt: bool = False,
+        with_mute: bool = False,
     ) -> list[Stack]:
+        """With ``with_mute``, a Python that does not answer is listed too, with an empty stack."""
         pythons = [python for python in pythons if not python.is_exiting]
         states = self._ask(pythons, _URGENT_SECONDS if is_urgent else _STACK_SECONDS)
         silent = [python for python in pythons if python.process.pid not in states]
@@ -85,11 +91,13 @@ class Surveyor:
             process.replace(threads=process.threads or parse_stacks(dumps.get(process.pid, "")))
             for process in self._describe_all(pythons, states, signal.SIGTERM)
         ]
+        mute = {python.process.pid for python in silent if with_mute and python.started.answers}
+        processes = [p.replace(threads=((),)) if p.pid in mute else p for p in processes]
         found = []
         for key, child in dict(self._children).items():
             own = (process for process in processes if process.child == key)
             table = ProcessTable(own, child.pid, child.command.rank)
-            stacks = (_stack(table, p) for p in table if p.threads and p.threads[-1])
+            stacks = (_stack(table, p) for p in table if p.pid in mute or any(p.threads[-1:]))
             # A pool's own program, in some bin folder, would pass for the user's code.
             is_pool = child.command.runs_workers
             found += [s for s in stacks if not (is_pool and (s.pid == child.pid or _is_idle(s)))]

@@ -58,6 +58,8 @@ class RankProfile(Record):
     workers: Tuple[Spot, ...] = ()
     #: The bytes that it and its workers hold, without files that are mapped.
     memory: int = 0
+    #: In how many windows the output has shown a later step. The coordinator fills this in.
+    advances: int = 0
 
 
 @dataclass(frozen=True)

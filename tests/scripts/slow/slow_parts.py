@@ -54,7 +54,7 @@ def run_layers():
 
 
 def augment():
-    end = time.monotonic() + STEP * (FACTOR - 1) * has("slow_rank", only_the_victim=True)
+    end = time.monotonic() + STEP * (FACTOR - 1 if has("slow_rank", only_the_victim=True) else 0.04)
     while time.monotonic() < end:
         sum(range(20000)) if CASE["burns"] else time.sleep(0.005)
 
