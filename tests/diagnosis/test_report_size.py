@@ -5,7 +5,7 @@ import json
 import pytest
 
 from trainlaunch import Failure, Outcome
-from trainlaunch.diagnosis.report import Account, build_report, encode
+from trainlaunch.diagnosis.report import Knowledge, build_report, encode
 from trainlaunch.model import events
 from trainlaunch.model.samples import Sample, Series
 
@@ -13,8 +13,8 @@ pytestmark = pytest.mark.quick
 
 
 def report_of(env, outcome, samples):
-    account = Account(outcome.events, outcome, samples, "mpi")
-    built = build_report(env, account, memory_limit=1, now=0)
+    known = Knowledge(outcome.events, outcome, samples, "mpi")
+    built = build_report(env, known, memory_limit=1, now=0)
     text = encode(built, str)
     assert len(text) < 5_000_000
     return json.loads(text)

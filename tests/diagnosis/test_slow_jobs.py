@@ -56,7 +56,7 @@ def test_the_notice_of_silence_comes_once_and_a_stop_keeps_its_places(cluster):
     job = cluster(files, settings(distribution="direct", quiet_notice=4), hosts=3).start()
     job.wait_for("No output for", hosts=["algo-2"])
     job.stop("algo-3")
-    places = r"rank 1 on algo-1 (was )?in read_shard \(t.py:2\); 2 ranks (were )?in sleep "
+    places = r"rank 1 on algo-1 (was )?in read_shard \(t.py:2\); 2 ranks (were )?in (sleep|wait_for_peer) "
     assert re.search(places, job.fails())
     (notice,) = re.findall("No output for 4 s: (.*)", job.logs)
     assert re.match(places + ".* set sagemaker_launcher_hang_timeout", notice)
@@ -104,9 +104,15 @@ def test_a_repeated_complaint_is_no_progress_and_is_quoted(cluster):
         "import threading, time\n"
         "def work():\n  for _ in range(30): print('Warning: clipped'); time.sleep(0.3)\n"
         "thread = threading.Thread(target=work); thread.start(); thread.join()",
-        "import os\nos.system('for n in $(seq 30); do echo error: 0; sleep 0.3; done')",
+        "import nagging, os\nos.system('for n in $(seq 30); do echo error: 0; sleep 0.3; done')",
     ],
     ids=["the main thread", "beside a complaint", "a thread", "another program"],
 )
 def test_a_script_that_prints_the_same_line_at_each_step_is_not_ended(cluster, script):
     with_library(cluster, script).succeeds()
+
+
+def test_nor_is_a_program_that_does_so_beside_an_idle_python(cluster):
+    loop = "for n in $(seq 30); do echo error: 0; sleep 0.3; done"
+    files = {"run.sh": f"python monitor.py & {loop}", "monitor.py": "import time; time.sleep(600)"}
+    cluster(files, settings(hang_timeout=4), hosts=1).start().succeeds()

@@ -67,7 +67,7 @@ def test_a_slow_rank_is_named_once_within_five_windows():
         ([USUAL, USUAL, SLOW, SLOW], {"per_host": 2}, "algo-2 holds the others up: rank 2 spends"),
         ([USUAL, SLOW, USUAL, SLOW, USUAL], {}, "ranks 1, 3 hold the others up"),
         (
-            [{"forward": 30, "item": 65, "backward": 5}, SLOW],
+            [{"forward": 30, "item": 65, "backward": 5}, {**SLOW, "item": 1}],
             {},
             "rank 1 on algo-2 holds the others up",
         ),

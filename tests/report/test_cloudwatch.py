@@ -78,7 +78,8 @@ def test_the_launchers_real_log_is_understood(report, cloudwatch, tmp_path):
         time.sleep(600 * int(os.environ["RANK"]))
         raise KeyError("label")
     """
-    write_files(tmp_path, {"code/t.py": script, "code/requirements.txt": "six"})
+    package = "import setuptools; setuptools.setup(name='t', py_modules=['t'])"
+    write_files(tmp_path, {"code/t.py": script, "code/setup.py": package})
     given = "--hosts", 2, "--distribution", "direct", "--set", "max_restarts=1"
     run = LocalRun(tmp_path, "code/t.py", *given, "--set", "restart_on_hang=true").wait()
     for log in (run.output / "logs").glob("*.log"):

@@ -100,14 +100,14 @@ def stint(start, numbers, saves=()):
         (stint(0, range(1, 51)), [0, *range(31, 60)], 21),
         (stint(0, range(1, 51), saves=[50]), range(1, 60), 50),
         (stint(0, [*range(1, 26), *range(1, 26)], saves=[35]), range(1, 26), 25),
-        (stint(0, [*range(1, 26), *range(1, 26)]), range(1, 26), 0),
+        (stint(0, [*range(1, 26), *range(1, 26)]), range(1, 26), None),
     ],
     ids=["saved", "resumed", "a bar", "began anew", "counted by epoch", "nothing to tell by"],
 )
 def test_work_done_twice(first, second, twice):
     stints = [first, stint(100, list(second))]
     spent = time_spent(stints)
-    assert (spent["work done twice"], spent["waiting"], spent["starting"]) == (twice, 40, 20)
+    assert (spent.get("work done twice"), spent["waiting"], spent["starting"]) == (twice, 40, 20)
     assert sum(spent.values()) == stints[1].end
 
 

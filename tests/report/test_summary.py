@@ -19,7 +19,7 @@ def test_format_version_1_opens_whole():
     assert re.search(r"\n  rank 2 on algo-1\n.*<module>\n.*train.py:3 in load_batch\n", text)
     assert "test-job: 2 hosts (local) under direct, for 9.0 s from 2026-12-26 13:26:28 UTC" in text
     assert re.search(r"\n  algo-1 +failed, status 1 +0.1 s +0.0 s +8.9 s\n", text)
-    assert re.search(r"\nGPU use, mean: 0% to \d+% for each GPU\n", text)
+    assert re.search(r"\nGPU use, mean: .* lowest 0% \(algo-1 GPU 1, algo-2 GPU 1\)\n", text)
 
 
 def test_a_real_job_and_its_metrics(tmp_path, user):

@@ -42,7 +42,7 @@ _PACKAGES = (
 
 
 @dataclass(frozen=True)
-class Account(Record):
+class Knowledge(Record):
     """What a host knows of its job so far."""
 
     events: Sequence[ev.Event]
@@ -58,10 +58,10 @@ class Account(Record):
     checkpoints: Sequence[tuple[str, float]] = ()
 
 
-def write_report(path: str, env: Environment, account: Account, mask: Callable[[str], str]) -> None:
+def write_report(path: str, env: Environment, known: Knowledge, mask: Callable[[str], str]) -> None:
     """Writes it whole or not at all."""
     try:
-        built = build_report(env, account, memory_limit=memory_limit(), now=time.time())
+        built = build_report(env, known, memory_limit=memory_limit(), now=time.time())
         os.makedirs(os.path.dirname(path), exist_ok=True)
         with open(f"{path}.part", "w") as file:
             file.write(encode(built.replace(packages=_versions()), mask))
@@ -71,8 +71,8 @@ def write_report(path: str, env: Environment, account: Account, mask: Callable[[
             os.unlink(f"{path}.part")
 
 
-def build_report(env: Environment, account: Account, *, memory_limit: int, now: float) -> Report:
-    events, outcome = account.events, account.outcome
+def build_report(env: Environment, known: Knowledge, *, memory_limit: int, now: float) -> Report:
+    events, outcome = known.events, known.outcome
     by_attempt = itertools.groupby(events, lambda event: event.attempt)
     cause = _cause(outcome.cause) if outcome and outcome.cause else None
     start = events[0].time if events else now
@@ -80,7 +80,7 @@ def build_report(env: Environment, account: Account, *, memory_limit: int, now: 
         job_name=env.job_name,
         host=env.current_host,
         hosts=env.hosts,
-        distribution=account.distribution,
+        distribution=known.distribution,
         instance_type=env.instance_type,
         cpus=env.devices.cpus,
         gpus=env.devices.gpus,
@@ -90,18 +90,18 @@ def build_report(env: Environment, account: Account, *, memory_limit: int, now: 
         outcome=ReportedOutcome(outcome.succeeded, outcome.stopped, cause, outcome.exit_code)
         if outcome
         else None,
-        failures=_failures(account, now),
+        failures=_failures(known, now),
         attempts=tuple(
-            _attempt(number, list(own), account.courses.get(number, Course()), now)
+            _attempt(number, list(own), known.courses.get(number, Course()), now)
             for number, own in by_attempt
         ),
-        samples=tuple(account.samples),
+        samples=tuple(known.samples),
         shortened=False,
         tolerated_crashes=tuple(event for event in events if isinstance(event, ev.CrashTolerated)),
         trainlaunch_version=__version__,
         findings=tuple(event for event in events if isinstance(event, ev.Remarked)),
-        warnings=tuple(itertools.starmap(ReportedWarning, account.warnings)),
-        checkpoints=_checkpoints(account, start),
+        warnings=tuple(itertools.starmap(ReportedWarning, known.warnings)),
+        checkpoints=_checkpoints(known, start),
         command=_command(events),
         settings=env.settings.changed(),
     )
@@ -151,23 +151,23 @@ def _command(events: Sequence[ev.Event]) -> tuple[str, ...]:
     return next((event.argv for event in started if event.role in ("task", "rank")), ())
 
 
-def _checkpoints(account: Account, start: float) -> tuple[ReportedCheckpoint, ...]:
+def _checkpoints(known: Knowledge, start: float) -> tuple[ReportedCheckpoint, ...]:
     # A download gives files any time, so a number in the name says more.
-    before = [path for path, time in account.checkpoints if time < start]
+    before = [path for path, time in known.checkpoints if time < start]
     before.sort(key=lambda path: [int(n[-18:]) for n in re.findall("[0-9]+", path)])
-    resumed = (event for event in account.events if isinstance(event, ev.CheckpointResumed))
+    resumed = (event for event in known.events if isinstance(event, ev.CheckpointResumed))
     found = [
         *(ReportedCheckpoint(start, "found", path) for path in before[-1:]),
         *(ReportedCheckpoint(event.time, "resumed", event.path) for event in resumed),
-        *(ReportedCheckpoint(t, "written", path) for path, t in account.checkpoints if t >= start),
+        *(ReportedCheckpoint(t, "written", path) for path, t in known.checkpoints if t >= start),
     ]
     return tuple(sorted(found, key=lambda one: one.time))
 
 
-def _failures(account: Account, now: float) -> tuple[ReportedFailure, ...]:
-    found = [(event.time, event.attempt, one) for event, one in ev.failures_in(account.events)]
-    if account.outcome and account.outcome.cause and not found:
-        found = [(now, 0, account.outcome.cause)]
+def _failures(known: Knowledge, now: float) -> tuple[ReportedFailure, ...]:
+    found = [(event.time, event.attempt, one) for event, one in ev.failures_in(known.events)]
+    if known.outcome and known.outcome.cause and not found:
+        found = [(now, 0, known.outcome.cause)]
     return tuple(
         ReportedFailure(**vars(_cause(failure)), time=time, attempt=attempt)
         for time, attempt, failure in found

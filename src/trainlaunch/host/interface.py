@@ -111,6 +111,16 @@ class Trainee:
     workers: list[Watched]
 
 
+@dataclass
+class Pulse:
+    """Who has been active in the job's Pythons, as of one moment."""
+
+    #: The same for as long as the script's threads and programs stand still and write nothing.
+    script: Hashable
+    #: How often all other threads have written.
+    library_writes: int
+
+
 class Machine(Protocol):
     """Does to one host what its life cycle decides.
 
@@ -192,8 +202,8 @@ class Machine(Protocol):
 
     def take_stacks(self, request: Inspect, then: Callable[[Inspection], None]) -> None: ...
 
-    def take_pulse(self, then: Callable[[Hashable], None]) -> None:
-        """Gives a value that stays the same while the script's threads stand still, or None."""
+    def take_pulse(self, then: Callable[[Pulse | None], None]) -> None:
+        """Gives None if it cannot be taken."""
 
     def profile(self, trainees: Sequence[Trainee], then: Callable[[Profile], None]) -> None:
         """Gives where they have spent their time since they were last asked."""

@@ -12,12 +12,12 @@ import queue
 import signal
 import time
 from functools import partial
-from typing import TYPE_CHECKING, Callable, Hashable, Mapping, Protocol, Sequence, TypeVar
+from typing import TYPE_CHECKING, Callable, Mapping, Protocol, Sequence, TypeVar
 
 from trainlaunch.checkpoints import is_in_use
 from trainlaunch.cluster.messages import Profile
 from trainlaunch.host.children import Children
-from trainlaunch.host.interface import Inquiry, OutputTimes, Planned, Trainee, Watched
+from trainlaunch.host.interface import Inquiry, OutputTimes, Planned, Pulse, Trainee, Watched
 from trainlaunch.host.lifecycle import Lifecycle
 from trainlaunch.host.reading import OutputReader
 from trainlaunch.host.sampler import Sampler
@@ -368,14 +368,13 @@ class RealMachine:
 
     # Following a job that runs. An error here only costs a finding.
 
-    def take_pulse(self, then: Callable[[Hashable], None]) -> None:
-        asked = self._watched(with_failed=True)
+    def take_pulse(self, then: Callable[[Pulse | None], None]) -> None:
+        asked = [(own.control, pythons) for own, pythons in self._watched(with_failed=True)]
 
-        def take() -> Hashable:
+        def take() -> Pulse | None:
             from trainlaunch.host.pulse import take_pulse
 
-            pulses = [take_pulse(own.control, pythons) for own, pythons in asked if pythons]
-            return tuple(pulses) if pulses and None not in pulses else None
+            return take_pulse(asked)
 
         self._beside("pulse", take, then, lambda _: None)
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import logging
 import math
 from functools import partial
-from typing import TYPE_CHECKING, Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Callable, Sequence
 
 from trainlaunch.cluster.messages import Inspect, Profile, Quiet, Remark, Stacks
 from trainlaunch.host.attempt import Attempt
-from trainlaunch.host.interface import OutputTimes, Trainee
+from trainlaunch.host.interface import OutputTimes, Pulse, Trainee
 from trainlaunch.model.events import Remarked, StackGroup, StacksTaken, Topic
 from trainlaunch.model.outcome import Failure
 from trainlaunch.model.profile import WINDOW_SECONDS
@@ -78,7 +78,8 @@ class _Stillness:
         self._attempt, settings = attempt, attempt.host.settings
         limits = settings.hang_timeout, settings.startup_timeout, settings.quiet_notice
         self._pause = min(filter(None, limits), default=math.inf) / _PULSES
-        self._pulse: Hashable = None
+        #: The first since the script last moved.
+        self._pulse: Pulse | None = None
         self._due, self._is_still = 0.0, False
 
     def complaint(self, tick: OutputTimes) -> str:
@@ -95,9 +96,11 @@ class _Stillness:
         half = _LONGEST_QUOTE // 2
         return text if len(text) <= _LONGEST_QUOTE else f"{text[:half]} ... {text[-half:]}"
 
-    def _taken(self, pulse: Hashable) -> None:
-        self._is_still = pulse is not None and pulse == self._pulse
-        self._pulse, self._due = pulse, self._attempt.now + self._pause
+    def _taken(self, pulse: Pulse | None) -> None:
+        if not (pulse and self._pulse and pulse.script == self._pulse.script):
+            self._pulse = pulse
+        self._is_still = pulse != self._pulse
+        self._due = self._attempt.now + self._pause
 
 
 class Profiling:

@@ -1,57 +1,56 @@
-"""Tells whether the script's own threads have moved or written anything between two moments."""
+"""Tells whether the script has moved or written between two moments, or only a library has."""
 
 from __future__ import annotations
 
+import os
 import re
-from typing import TYPE_CHECKING, Hashable, Sequence
+from typing import TYPE_CHECKING, Hashable, Iterator, Sequence
+
+import psutil
 
 from trainlaunch.diagnosis.tracebacks import frames_of
-from trainlaunch.host.interface import Watched
+from trainlaunch.host.interface import Pulse, Watched
+from trainlaunch.inject.control import PythonState
 from trainlaunch.model.facts import Frame
 
 if TYPE_CHECKING:
     from trainlaunch.host.control import ControlSocket
 
 _ANSWER_SECONDS = 1
+# These pass on what the script has logged, or what Ray's workers have printed.
+_COURIERS = r"/(queues?|logging/handlers|ray/_private/worker)\.py$"
 
 
-def take_pulse(control: ControlSocket, pythons: Sequence[Watched]) -> Hashable:
-    """A value that stays the same while they all stand still. None if that cannot be told."""
-    states = control.describe([python.connection for python in pythons], _ANSWER_SECONDS)
-    if not pythons or len(states) < len(pythons):
-        return None
-    pulse = []
-    for python in pythons:
-        state, pid = states[python.connection], python.process.pid
-        threads = list(map(frames_of, state.threads))
-        has_python_below = any(other.process.parent == pid for other in pythons)
-        if _runs_a_program(threads[-1]) and not has_python_below:
+def take_pulse(groups: Sequence[tuple[ControlSocket, Sequence[Watched]]]) -> Pulse | None:
+    """None if a Python does not answer. Raises if a process or the kernel's count is missing."""
+    states: dict[int, PythonState] = {}
+    for control, pythons in groups:
+        answers = control.describe([python.connection for python in pythons], _ANSWER_SECONDS)
+        if len(answers) < len(pythons):
             return None
-        for frames, thread in zip(threads, state.thread_ids):
-            if frames is threads[-1] or _speaks_for_the_script(frames):
-                if (writes := _writes(pid, thread)) is None:
-                    return None
-                pulse.append((pid, thread, writes, tuple(f for f in frames if f.is_users)))
-    return frozenset(pulse)
+        states.update({python.process.pid: answers[python.connection] for python in pythons})
+    script: list[Hashable] = []
+    libraries = 0
+    for pid, state in states.items():
+        own = dict(_threads_of_the_script(state))
+        script += [(thread, _writes(f"{pid}/task/{thread}"), own[thread]) for thread in own]
+        others = set(map(int, os.listdir(f"/proc/{pid}/task"))) - own.keys()
+        libraries += sum(_writes(f"{pid}/task/{thread}") for thread in others)
+        programs = (child.pid for child in psutil.Process(pid).children(recursive=True))
+        script += [(child, _writes(str(child))) for child in programs if child not in states]
+    return Pulse(frozenset(script), libraries)
 
 
-def _runs_a_program(frames: Sequence[Frame]) -> bool:
-    """Whether it waits for another program, whose work we cannot see."""
-    return any(frame.path.endswith("/subprocess.py") for frame in frames)
+def _threads_of_the_script(state: PythonState) -> Iterator[tuple[int, tuple[Frame, ...]]]:
+    """The main thread and those that work for the user's code, each with its place in that."""
+    threads = list(map(frames_of, state.threads))
+    for frames, thread in zip(threads, state.thread_ids):
+        own = tuple(frame for frame in frames if frame.is_users)
+        if own or frames is threads[-1] or any(re.search(_COURIERS, f.path) for f in frames):
+            yield thread, own
 
 
-def _speaks_for_the_script(frames: Sequence[Frame]) -> bool:
-    """Whether a thread runs the user's code, or serves a queue as a logger's thread does."""
-    return any(
-        frame.is_users or re.search(r"/(queues?|logging/handlers)\.py$", frame.path)
-        for frame in frames
-    )
-
-
-def _writes(pid: int, thread: int) -> int | None:
-    """How many calls to write a thread has made, by the kernel's count."""
-    try:
-        with open(f"/proc/{pid}/task/{thread}/io") as file:
-            return int(dict(line.split(": ") for line in file)["syscw"])
-    except (OSError, LookupError, ValueError):
-        return None
+def _writes(task: str) -> int:
+    """How many calls to write a process or a thread has made, by the kernel's count."""
+    with open(f"/proc/{task}/io") as file:
+        return int(dict(line.split(": ") for line in file)["syscw"])

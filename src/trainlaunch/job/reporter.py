@@ -126,9 +126,9 @@ class Reporter:
             self._checkpoints = dict.fromkeys(seen[-_MOST_CHECKPOINTS:])
 
     def _write(self, folder: str, outcome: Outcome | None) -> None:
-        from trainlaunch.diagnosis.report import Account, write_report
+        from trainlaunch.diagnosis.report import Knowledge, write_report
 
-        account = Account(
+        known = Knowledge(
             tuple(self._timeline),
             outcome,
             self._job.samples,
@@ -137,7 +137,7 @@ class Reporter:
             tuple(self._warnings.kept),
             tuple(self._checkpoints),
         )
-        write_report(os.path.join(folder, self._name), self._env, account, self._job.mask)
+        write_report(os.path.join(folder, self._name), self._env, known, self._job.mask)
 
 
 def _within(seconds: float, work: Callable[[], None]) -> None:

@@ -17,7 +17,7 @@ class Course:
         self.training_began: float | None = None
         #: An estimate from the samples of the rank that has saved most in each window.
         self.saving_seconds = 0.0
-        self._counts: dict[str, _Series] = {}
+        self._counts: dict[str, _Counter] = {}
         self._untaken: dict[str, StepCount] = {}
 
     @property
@@ -29,7 +29,7 @@ class Course:
     def note_step(self, step: StepCount) -> None:
         if step.counter in self._counts or len(self._counts) < _MOST_COUNTERS:
             self.training_began = self.training_began or step.time
-            self._counts.setdefault(step.counter, _Series()).add(step)
+            self._counts.setdefault(step.counter, _Counter()).add(step)
             self._untaken[step.counter] = step
 
     def take_steps(self) -> tuple[StepCount, ...]:
@@ -48,7 +48,7 @@ class Course:
                 self.training_began = self.training_began or began
 
 
-class _Series:
+class _Counter:
     """The values of one counter. It keeps ever fewer of them as they go on."""
 
     def __init__(self) -> None:

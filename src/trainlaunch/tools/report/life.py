@@ -67,9 +67,10 @@ def _ending(run: Sequence[Report], attempts: Sequence[ReportedAttempt]) -> str:
 
 
 def time_spent(stints: Sequence[Stint]) -> dict[str, float]:
-    """The seconds of each of PARTS. They add up to the time from the first start to the end."""
+    """The seconds of each of PARTS that can be told. They add up to the whole life."""
     spent = dict.fromkeys(PARTS, 0.0)
     knows_training = any(stint.attempt.training_began for stint in stints)
+    knows_repeats = False
     for index, stint in enumerate(stints):
         spent["installing"] += stint.seconds("fetch", "install")
         runs = [span for span in stint.attempt.timeline if span.activity == "run"]
@@ -79,19 +80,22 @@ def time_spent(stints: Sequence[Stint]) -> dict[str, float]:
         began = stint.attempt.training_began or (end if knows_training else runs[0].start)
         training = min(running, max(0, end - began))
         saving = min(training, stint.attempt.saving_seconds)
-        spent["starting"] += running - training
+        spent["starting" if knows_training else "training"] += running - training
         spent["saving"] += saving + stint.seconds("stop")
-        lost = min(training, max(0, end - _kept_until(stint, stints[index + 1 :])))
+        kept_until = _kept_until(stint, stints[index + 1 :])
+        knows_repeats |= kept_until is not None
+        lost = min(training, max(0, end - (kept_until or end)))
         twice = lost * (1 - saving / training) if lost else 0
         spent["work done twice"] += twice
         spent["training"] += training - saving - twice
     if stints:
         spent["waiting"] = max(0, stints[-1].end - stints[0].start - sum(spent.values()))
-    return spent
+    is_known = {"starting": knows_training, "work done twice": knows_repeats}
+    return {part: seconds for part, seconds in spent.items() if is_known.get(part, True)}
 
 
-def _kept_until(stint: Stint, later: Sequence[Stint]) -> float:
-    """The time until which its work has lasted. With nothing to tell by, all of it has."""
+def _kept_until(stint: Stint, later: Sequence[Stint]) -> float | None:
+    """The time until which its work has lasted, if there is anything to tell that by."""
     steps = stint.steps
     resumed = next((other.steps[0] for other in later if other.steps), None)
     goes_up = all(a.number <= b.number for a, b in zip(steps, steps[1:]))
@@ -99,7 +103,7 @@ def _kept_until(stint: Stint, later: Sequence[Stint]) -> float:
         if resumed.number > steps[-1].number:
             return stint.end
         return _time_of(resumed.number - 1, steps)
-    return max(stint.saves) if later and stint.saves else stint.end
+    return max(stint.saves) if later and stint.saves else None
 
 
 def _time_of(number: int, steps: Sequence[StepCount]) -> float:

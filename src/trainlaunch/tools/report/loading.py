@@ -36,7 +36,7 @@ def load(given: str, logs: Sequence[str] = (), metrics: Sequence[str] = ()) -> R
     for path in logs:
         if not os.path.exists(path):
             raise LaunchError(f"The log {path} does not exist.")
-    loader = _Loader(logs, metrics)
+    loader = _JobLoader(logs, metrics)
     if os.path.isfile(os.path.join(given, workspace.MARK)):
         return loader.local_run(given)
     if given.startswith("s3://") or os.path.exists(given):
@@ -51,7 +51,7 @@ def load(given: str, logs: Sequence[str] = (), metrics: Sequence[str] = ()) -> R
     return loader.on_sagemaker(description)
 
 
-class _Loader:
+class _JobLoader:
     """Loads one job, from any of three kinds of place."""
 
     def __init__(self, logs: Sequence[str], metrics: Sequence[str]) -> None:
@@ -75,7 +75,7 @@ class _Loader:
         if (fault := Path(output, workspace.FAULT)).is_file():
             job = job.replace(status="Failed", failure_reason=fault.read_text("utf-8", "replace"))
         metrics = self._wanted(self._local_definitions(output))
-        life = [next(f for f in earlier if run[0] in earlier[f]) for run in job.earlier]
+        life = [f for run in job.earlier for f in earlier if run[0] in earlier[f]]
         for logs in [self._logs] if self._logs else map(_local_logs, (*life, output)):
             read_logs(metrics, logs)
         return self._complete(job, metrics, is_running=workspace.is_in_use(output))
@@ -124,10 +124,9 @@ class _Loader:
             lines = [f"There is no readable report in {location}", *_first_of(haul.problems)]
             raise LaunchError("\n".join(map(printable, lines + [_NO_REPORT] * (not haul.problems))))
         self._warnings += _first_of(haul.problems)
-        latest, *others = runs_of(haul.reports)
-        before = [one for one in earlier if one.end <= max(report.end for report in latest)]
-        *life, _ = life_of([latest, *runs_of([*before, *(r for run in others for r in run)])])
-        if strangers := [r.host for run in others for r in run if r.job_name != latest[0].job_name]:
+        end = max(report.end for report in haul.reports)
+        *life, latest = life_of(runs_of([*haul.reports, *(r for r in earlier if r.end < end)]))
+        if strangers := [r.host for r in haul.reports if r.job_name != latest[0].job_name]:
             self._warnings.append(
                 f"These reports are of another job, and are left out: {listed(strangers)}."
             )

@@ -83,13 +83,14 @@ class Usage(Record):
     def outliers(self) -> list[Trace]:
         """The worst and its equals, if they are few and stand clear of the rest.
 
-        Of two that differ, either may be the odd one.
+        Ranks that wait for a slow one use few cores, so those must be fewer than half.
         """
         worst, usual = self.worst.figure, statistics.median(t.figure for t in self.traces)
         gap = abs(worst - usual)
         found = [trace for trace in self.traces if abs(trace.figure - worst) <= gap / 4]
         is_clear = gap > max(self.measure.least_gap, _LEAST_SHARE * usual)
-        return found if is_clear and 2 * len(found) < len(self.traces) else []
+        are_few = 2 * len(found) + (self.measure.key == "cores") <= len(self.traces)
+        return found if is_clear and are_few else []
 
     @property
     def spread(self) -> str:
