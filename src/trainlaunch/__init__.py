@@ -6,7 +6,7 @@ The names in ``__all__`` and the modules ``tf_config`` and ``sdk`` are the whole
 import importlib
 from typing import TYPE_CHECKING
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Names load on first use, so that `train` can start its init before it imports the rest.
 _MODULES = {

@@ -18,7 +18,7 @@ def test_each_difference_is_in_the_manual(original, solo):
     # A class that is missing as a whole stands for its members.
     different = {name for name in different if name.rpartition(".")[0] not in different}
     manual = (ROOT / "docs/migration.rst").read_text()
-    row = manual.partition("* - Internal names")[2].partition("\n   * - ")[0].partition("\n\n")[0]
+    row = manual.partition("These internal names are absent")[2].partition("\n\n")[0]
     listed = re.findall(r"``([\w.*]+)``", row)
     matched = {
         pattern: {n for n in different if re.fullmatch(pattern.replace("*", r"\w+"), n)}

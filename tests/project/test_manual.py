@@ -22,7 +22,10 @@ def test_the_page_is_well_formed(page):
 
 def test_every_setting_is_listed_with_its_default():
     table = PAGES["settings"].partition("Distributions\n")[0]
-    listed = dict(re.findall(r"\* - ``(\w+)``\n +- ?(.*)", table))
+    start, end = re.search(r"(?m)^=+ (=+) =", table).span(1)
+    offset = table.rfind("\n", 0, start) + 1
+    rows = (row for row in table.splitlines() if re.match(r"``\w+``  ", row))
+    listed = {row.split("``")[1]: row[start - offset : end - offset].strip() for row in rows}
     assert listed == {name: str(default or "") for name, default in vars(Settings()).items()}
 
 

@@ -10,6 +10,7 @@ from harness import write_files
 from local_run import LocalRun
 from reports import train_report
 from trainlaunch.tools.local.logs import read_times
+from trainlaunch.tools.report.transcript import Transcript
 
 LOSS = {"MetricDefinitions": [{"Name": "loss", "Regex": r"loss=(\S+)"}]}
 SLOW = "rank 1 on algo-2 holds the others up: it spends 60% of its time in decode (data.py:40)"
@@ -78,8 +79,7 @@ def test_the_launchers_real_log_is_understood(report, cloudwatch, tmp_path):
         time.sleep(600 * int(os.environ["RANK"]))
         raise KeyError("label")
     """
-    package = "import setuptools; setuptools.setup(name='t', py_modules=['t'])"
-    write_files(tmp_path, {"code/t.py": script, "code/setup.py": package})
+    write_files(tmp_path, {"code/t.py": script})
     given = "--hosts", 2, "--distribution", "direct", "--set", "max_restarts=1"
     run = LocalRun(tmp_path, "code/t.py", *given, "--set", "restart_on_hang=true").wait()
     for log in (run.output / "logs").glob("*.log"):
@@ -91,7 +91,16 @@ def test_the_launchers_real_log_is_understood(report, cloudwatch, tmp_path):
     for line in ("First attempt failed: .*", "algo-1, algo-2: restart_on_hang has no .*"):
         assert re.search(line, logged)[0] == re.search(line, own)[0]
     assert "2 hosts (ml.c5.xlarge) under direct" in logged
-    assert not re.search(r"installing +0.0 s", logged)
+
+
+def test_a_real_install_is_found_in_the_log(solo):
+    job = solo({"t.py": "", "requirements.txt": "six"}).run()
+    transcript = Transcript("job", "algo-1", ["algo-1"], "")
+    for number, line in enumerate(job.err.text.splitlines()):
+        transcript.add(line, number)
+    (report,) = transcript.reports
+    assert [span.activity for span in report.attempts[0].timeline] == ["wait", "install", "run"]
+    assert report.result == "succeeded"
 
 
 def test_a_refusal_names_the_permissions(report, api):

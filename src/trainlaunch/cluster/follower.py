@@ -18,6 +18,8 @@ from trainlaunch.model.outcome import Failure, Kind
 from trainlaunch.model.platform import Roster
 
 _CONNECT_SECONDS = 1
+# A tick is due this much later than the leader's next ping, which takes its place.
+_AFTER_THE_LEADER = 1.1
 _CHALLENGE_SECONDS = 5
 _FIRST_RETRY_SECONDS = 0.02
 
@@ -96,7 +98,11 @@ class Follower(Link):
             self._shake_hands(connection, frame)
             return
         self._heard = self.now
-        if frame["type"] == "ping" or wire.field(frame, "n", int) != self._received:
+        if frame["type"] == "ping":
+            # Waking up costs more than the work, so one wake-up serves for both pings.
+            self.next_tick = self.now
+            return
+        if wire.field(frame, "n", int) != self._received:
             return
         self._received += 1
         message = wire.from_frame(m.FromLeader, frame)
@@ -152,7 +158,7 @@ class Follower(Link):
             elif self._needs_connection and not (attempt or self._dialling):
                 self._dialling = True
                 self.in_background(self._dial, self._dialled)
-        return link.PING_SECONDS
+        return link.PING_SECONDS * (_AFTER_THE_LEADER if self._current else 1)
 
     def _give_up(self, failure: Failure) -> None:
         if self.finished or self._is_alone:

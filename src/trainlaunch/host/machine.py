@@ -46,7 +46,7 @@ log = logging.getLogger("trainlaunch")
 T = TypeVar("T")
 
 # Python runs signal handlers only in the main thread, and only once that wakes.
-_TICK_SECONDS = 0.5
+_TICK_SECONDS, _STOPPING_TICK_SECONDS = 1, 0.5
 # Only polling can tell when a process that is not our child has ended.
 _POLL_SECONDS = 0.02
 
@@ -147,7 +147,9 @@ class RealMachine:
 
     @property
     def tick_seconds(self) -> float:
-        return _POLL_SECONDS if self._waits else _TICK_SECONDS
+        if self._waits:
+            return _POLL_SECONDS
+        return _STOPPING_TICK_SECONDS if self._is_stopping else _TICK_SECONDS
 
     def tick(self) -> OutputTimes:
         """Looks at the awaited processes, and at the output of the script wherever that runs."""

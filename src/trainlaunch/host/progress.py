@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 # Before the grace ends, so that no rank has yet been killed on any host.
 _LEAD_SECONDS = 0.6
-# Ticks come several times a second, unless the whole host has been paused.
+# Ticks come every second, unless the whole host has been paused.
 _LONGEST_TICK = 2
 # While a complaint repeats itself, the pulse is taken so many times within the shortest limit.
 _PULSES = 10

@@ -15,7 +15,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import FrameType
 
-_MEAN_SECONDS = 0.1
+_MEAN_SECONDS = 0.125
 # Steps of this size through the pauses fall in with no loop's rhythm.
 _GOLDEN_RATIO = 0.6180339887
 # It stops by itself if the launcher does not ask again. That bounds its memory.
