@@ -64,6 +64,12 @@ def test_the_notice_of_silence_comes_once_and_a_stop_keeps_its_places(cluster):
     assert re.search(r"\nAt .*: No output for 4 s: " + places, text) and "t.py:2 in read_" in text
 
 
+def test_a_collective_is_named_though_it_is_not_the_first_call_on_its_line(cluster):
+    files = {"t.py": "from time import sleep as allreduce\nloss = float(allreduce(600))"}
+    job = cluster(files, settings(hang_timeout=3), hosts=1).start()
+    assert "algo-1 in allreduce (t.py:2)" in job.fails()
+
+
 def test_a_rank_that_holds_the_gil_is_named_and_not_disturbed(cluster):
     files = {"t.py": STUCK.format(HOLDS_THE_GIL)}
     job = cluster(files, settings(distribution="direct", quiet_notice=4), hosts=3).start()
@@ -105,8 +111,10 @@ def test_a_repeated_complaint_is_no_progress_and_is_quoted(cluster):
         "def work():\n  for _ in range(30): print('Warning: clipped'); time.sleep(0.3)\n"
         "thread = threading.Thread(target=work); thread.start(); thread.join()",
         "import nagging, os\nos.system('for n in $(seq 30); do echo error: 0; sleep 0.3; done')",
+        "import concurrent.futures as f, logging, time\npool = f.ThreadPoolExecutor()\n"
+        "for _ in range(30): pool.submit(logging.warning, 'overflow'); time.sleep(0.3)",
     ],
-    ids=["the main thread", "beside a complaint", "a thread", "another program"],
+    ids=["the main thread", "beside a complaint", "a thread", "another program", "a pool"],
 )
 def test_a_script_that_prints_the_same_line_at_each_step_is_not_ended(cluster, script):
     with_library(cluster, script).succeeds()

@@ -9,6 +9,7 @@ from trainlaunch.cluster.timekeeper import Timekeeper
 from trainlaunch.diagnosis.spots import spots_of
 from trainlaunch.diagnosis.steps import step_in
 from trainlaunch.inject.control import StacksSampled
+from trainlaunch.model.course import Course
 from trainlaunch.model.profile import Doing, RankProfile, Spot, StepCount
 
 pytestmark = pytest.mark.quick
@@ -27,10 +28,13 @@ SLOW = {"forward": 30, "decode": 60, "backward": 10}
 
 
 def spots(percents):
-    return tuple(
-        Spot(DOINGS.get(name, Doing.WORKING), name, "t.py", len(name), percent / 20, visits=3)
-        for name, percent in percents.items()
-    )
+    """A name such as "forward from sample" has come by another route."""
+    made = []
+    for name, percent in percents.items():
+        name, _, route = name.partition(" from ")
+        spot = Spot(DOINGS.get(name, Doing.WORKING), name, "t.py", len(name), percent / 20)
+        made.append(spot.replace(visits=2, route=len(route)))
+    return tuple(made)
 
 
 def findings(ranks, *, per_host=1, windows=14, workers=None, memory=None, pace=None):
@@ -119,6 +123,8 @@ def test_faults(ranks, options, beginning):
         pytest.param([USUAL, {"forward": 45, "decode": 3, "backward": 52}], {}, id="a small gap"),
         pytest.param([{"forward": 30, "log": 60, "backward": 10}, USUAL], {}, id="rank 0 logs"),
         pytest.param([{"forward": 30, "save": 30, "backward": 40}, USUAL], {}, id="rank 0 saves"),
+        pytest.param([{"forward from sample": 90, "backward": 10}, USUAL], {}, id="rank 0 samples"),
+        pytest.param([{"forward": 30, "evaluate": 70}], {"pace": lambda n: 2.5}, id="an evolution"),
         pytest.param([{"forward": 30, "recv": 60, "backward": 10}, SLOW], {}, id="a pipeline"),
         pytest.param([USUAL, {"generate": 80, "backward": 20}], {}, id="other work"),
         pytest.param([USUAL, {"imports": 60, "backward": 40}, {"imports": 100}], {}, id="a start"),
@@ -156,6 +162,8 @@ LIBRARY = "/lib/python3.11/site-packages/"
         ([], "total += loss.item()", Doing.SYNCING),
         (["torch/_tensor.py backward"], "", Doing.MEETING),
         (["torch/utils/data/dataloader.py __next__"], "", Doing.LOADING),
+        (["own/data.py get_batch"], "", Doing.LOADING),
+        (["own/data.py get_batch"], "x.to(device)", Doing.SYNCING),
         (["torch/serialization.py save"], "", Doing.SAVING),
         (["transformers/trainer.py evaluate", "torch/c10d.py all_gather"], "", Doing.EVALUATING),
         (["optuna/study.py evaluate", "torch/_tensor.py backward"], "", Doing.MEETING),
@@ -180,8 +188,19 @@ def test_what_a_stack_is_doing(below, line, doing):
         (" 8%|#  | 40/500 [00:10<02:00,  4.0it/s]", 40),
         ("Loading checkpoint shards:  50%|#| 1/2 [00:01<00:01]", None),
         ("Map: 10%|#| 100/1000 [00:01<00:09, 99 examples/s]", None),
+        ("Epoch 1: 8%|#| 40/500 [00:10<02:00, 4.0it/s, mAP=0.41, 9 tokens/s]", 40),
         ("batch_size=32, steps=100", None),
     ],
 )
 def test_steps_in_the_output(line, number):
     assert getattr(step_in(line, 0), "number", None) == number
+
+
+def test_the_counts_of_a_set_up_neither_begin_the_training_nor_hide_it():
+    course = Course()
+    for number in range(1, 13):
+        course.note_step(StepCount(f"of {number}", 1, number))
+    assert course.training_began is None
+    for number in range(1, 13):
+        course.note_step(StepCount("step", number, 100 + number))
+    assert (course.training_began, course.steps[-1].number) == (101, 12)

@@ -61,7 +61,7 @@ def test_an_interrupted_job_shows_where_its_time_went(report, cloudwatch):
     cloudwatch.put("the-job/algo-1-200", run_of(start + 200, range(61, 122)))
     text = report().stdout
     assert text.splitlines()[0].endswith("UTC, after 1 interruption")
-    assert "it ran for 2 min 15 s, steps 1 to 101, and was killed\n" in text
+    assert "it ran for 2 min 15 s, about steps 1 to 101, and was killed\n" in text
     assert re.findall(r"\n  ([a-z ]+?)  +(\d.* s)(?=\n)", text) == [
         ("waiting", "1 min 25 s"),
         ("installing", "40.0 s"),

@@ -97,12 +97,23 @@ def stint(start, numbers, saves=()):
     [
         (stint(0, range(1, 51)), range(51, 60), 0),
         (stint(0, range(1, 51)), range(31, 60), 21),
+        (stint(0, range(100, 5001, 100)), range(3100, 6000, 100), 21),
+        (stint(0, range(100, 5001, 100), saves=[59.5]), range(5100, 6000, 100), 0.5),
         (stint(0, range(1, 51)), [0, *range(31, 60)], 21),
         (stint(0, range(1, 51), saves=[50]), range(1, 60), 50),
         (stint(0, [*range(1, 26), *range(1, 26)], saves=[35]), range(1, 26), 25),
         (stint(0, [*range(1, 26), *range(1, 26)]), range(1, 26), None),
     ],
-    ids=["saved", "resumed", "a bar", "began anew", "counted by epoch", "nothing to tell by"],
+    ids=[
+        "saved",
+        "resumed",
+        "every 100th",
+        "saved between two",
+        "a bar",
+        "began anew",
+        "counted by epoch",
+        "nothing to tell by",
+    ],
 )
 def test_work_done_twice(first, second, twice):
     stints = [first, stint(100, list(second))]

@@ -23,9 +23,9 @@ class Timekeeper:
         #: The hosts that are in that block, and those that were in the one before.
         self._heard: set[str] = set()
         self._expected: set[str] = set()
-        #: The last step that each host has printed, and the hosts that did so in this block.
+        #: The last step that each host has printed, and how far each has come in this block.
         self._steps: dict[str, int] = {}
-        self._advanced: set[str] = set()
+        self._advanced: dict[str, int] = {}
         self._room: dict[str, int] = {}
         self._paces: dict[str, Pace] = {}
         #: The latest short stretch, and the one in which a host's first pace was taken.
@@ -49,7 +49,8 @@ class Timekeeper:
         self._room[host] = profile.room
         self._block.update({(host, one.rank): one for one in profile.ranks})
         for step in filter(is_of_training, profile.steps):
-            self._advanced |= {host} if step.number != self._steps.get(host) else set()
+            if gain := step.number - self._steps.get(host, step.number - 1):
+                self._advanced[host] = gain if gain > 0 else step.number
             self._steps[host] = step.number
         if self._heard == self._expected:
             yield from self._close_block()
@@ -59,11 +60,12 @@ class Timekeeper:
     def _close_block(self) -> Iterator[Slowness]:
         for (host, rank), profile in self._block.items():
             # Often one rank prints for all.
-            if host in self._advanced or (self._advanced and rank is not None):
-                self._block[host, rank] = profile.replace(advances=1)
+            of_all = 0 if rank is None else max(self._advanced.values(), default=0)
+            self._block[host, rank] = profile.replace(advances=self._advanced.get(host, of_all))
         stretches = list(self._history.add(self._block))
-        self._block, self._expected, self._heard, self._advanced = {}, self._heard, set(), set()
+        self._block, self._expected, self._heard, self._advanced = {}, self._heard, set(), {}
         self._latest = stretches[0] if stretches else []
+        self._at_first = {host: first or self._latest for host, first in self._at_first.items()}
         for tallies in stretches:
             yield from judge(tallies, self._room)
 

@@ -25,6 +25,8 @@ _LEAST_GAP, _LEAST_RATIO = 0.2, 1.7
 _LEAST_ERRORS, _SAMPLES_A_SECOND = 5, 8
 _MOST_PASSING = 0.05
 _LARGE_LOADING, _LARGE_CHORE = 0.4, 0.35
+# Samples cannot count visits that are shorter than this many seconds.
+_SHORTEST_EVALUATION = 0.8
 # Growth is projected no further than so many times the stretch in which it was seen.
 _FURTHEST_PROJECTION = 30
 _CHORES = {Doing.SAVING: "saving", Doing.EVALUATING: "evaluating"}
@@ -76,7 +78,8 @@ def _slow_ranks(group: Sequence[Tally]) -> Slowness | None:
         return None
     place = _place_of_excess(slow[0].whole, [other.whole for other in others])
     # Rank 0 has duties of its own, such as logging.
-    is_duty = slow[0].rank == 0 and count == 1 and not place.others
+    routes = {spot.route for other in others for spot in other.whole.spots}
+    is_duty = slow[0].rank == 0 and count == 1 and not (place.others and place.route in routes)
     if place.doing in _CHORES or (is_duty and place.doing is not Doing.LOADING):
         return None
     own, theirs = f"{place.share:.0%}", f"{place.others:.0%}"
@@ -141,6 +144,7 @@ class Excess(Record):
     share: float
     #: The median of the others' shares.
     others: float
+    route: int = 0
 
 
 def _place_of_excess(own: RankProfile, others: Sequence[RankProfile]) -> Excess:
@@ -162,7 +166,7 @@ def _place_of_excess(own: RankProfile, others: Sequence[RankProfile]) -> Excess:
         has_loop = any((w.file, w.line) == (spot.file, spot.line) for w in waits)
         words = spot.inner if has_loop and spot.inner else _words(spot)
         usual = median(share_where(other, counts) for other in others)
-        return Excess(spot.doing, words, share_where(own, counts), usual)
+        return Excess(spot.doing, words, share_where(own, counts), usual, spot.route)
 
     # The largest spot of each unit stands for it.
     spots = {unit(spot): spot for spot in reversed(own.spots) if spot.doing not in WAITS}
@@ -172,7 +176,7 @@ def _place_of_excess(own: RankProfile, others: Sequence[RankProfile]) -> Excess:
 
 def what_has_grown(now: Sequence[Tally], before: Sequence[Tally]) -> str:
     """A sentence about the function that has gained the most time on any rank, or ""."""
-    earlier = {tally.name: tally.whole for tally in before}
+    earlier = {tally.name: tally.halves[0] for tally in before}
     found = [
         (_place_of_excess(tally.whole, [earlier[tally.name]]), tally)
         for tally in now
@@ -238,12 +242,21 @@ def _workers(tallies: Sequence[Tally]) -> str:
     return f"The loader's workers spend {weight / total:.0%} of their working time in {_words(top)}"
 
 
+def _evaluates_in_each_step(profile: RankProfile) -> bool:
+    """Then that is the training itself, as in an evolution or a search."""
+    visits = sum(spot.visits for spot in profile.spots if spot.doing is Doing.EVALUATING)
+    seconds = share(profile, Doing.EVALUATING) * profile.seconds
+    return 0 < profile.advances < 1.5 * visits or seconds < _SHORTEST_EVALUATION * visits
+
+
 def _chore(group: Sequence[Tally]) -> Slowness | None:
     for doing, verb in _CHORES.items():
         if not (busy := [tally for tally in group if _is_large(tally, doing, _LARGE_CHORE)]):
             continue
         # Those who only wait for the one that saves may be in the same function.
         first = min(busy, key=lambda tally: tally.rank or 0)
+        if doing is Doing.EVALUATING and _evaluates_in_each_step(first.whole):
+            continue
         top = next(spot for spot in first.whole.spots if spot.doing is doing)
         has_loop = any(
             (s.file, s.line) == (top.file, top.line) and s.doing in WAITS for s in first.whole.spots

@@ -6,6 +6,7 @@ import collections
 import functools
 import os
 import re
+import zlib
 from typing import Callable, Sequence, Tuple
 
 from trainlaunch.diagnosis.stacks import COLLECTIVE
@@ -13,7 +14,7 @@ from trainlaunch.inject.control import StacksSampled
 from trainlaunch.model.facts import Frame, is_users
 from trainlaunch.model.profile import Doing, Spot
 
-_MOST_SPOTS = 12
+_MOST_SPOTS, _ROUTE_FRAMES = 12, 4
 # What an outer frame says holds for all below it. Each is tried on "path function".
 _OUTER = {
     Doing.STARTING: r"^<frozen importlib|/torch/_(dynamo/convert_frame|inductor/compile_fx)\.py"
@@ -22,7 +23,9 @@ _OUTER = {
     r"(model|checkpoint|ckpt|state|pretrained|weights|snapshot)\w*)$",
     Doing.EVALUATING: r"/loops/evaluation_loop\.py | _?(run_|do_)?"
     r"(eval|evaluate|evaluation|validate|validation|test)(_(model|loop|epoch|one_epoch))?$",
-    Doing.LOADING: r"/data/dataloader\.py | iterator_get_next$|/lib/python[^ ]*/queues?\.py get$",
+    Doing.LOADING: r"/data/dataloader\.py | iterator_get_next$|/lib/python[^ ]*/queues?\.py get$"
+    r"| _?((load|next|get|read|fetch)_batch|(data|batch)_?(loader|generator|iterator))$"
+    r"|^(?!.*(-packages/|/lib/python)).* __next__$",
 }
 _MEETING = COLLECTIVE + r"|^_?(gather|scatter|reduce)v?$|^quick_execute$"
 _SYNCING = r"^(item|cpu|tolist|asnumpy|block_until_ready|wait_to_read)$"
@@ -39,9 +42,11 @@ def spots_of(sampled: StacksSampled, read_line: Callable[[str, int], str]) -> li
     """The largest spots first. ``read_line`` takes a path and a line's number."""
     stacks = [_frames(text) for text in sampled.stacks]
     keys = [_key(frames, read_line) for frames in stacks]
+    ways = list(map(_route, stacks))
     numbers = list(map(int, sampled.order.split()))
     below: dict[_Key, collections.Counter[tuple[Frame, ...]]] = {}
     visits: collections.Counter[_Key] = collections.Counter()
+    routes: dict[_Key, collections.Counter[int]] = {}
     before = None
     for index, milliseconds in zip(numbers[::2], numbers[1::2]):
         if not (key := keys[index]):
@@ -50,8 +55,15 @@ def spots_of(sampled: StacksSampled, read_line: Callable[[str, int], str]) -> li
         before = key[0]
         library = stacks[index][_own_depth(stacks[index]) :]
         below.setdefault(key, collections.Counter())[library] += milliseconds
+        routes.setdefault(key, collections.Counter())[ways[index]] += milliseconds
     spots = [
-        Spot(*key, sum(inner.values()) / 1000, visits[key], _commonest(inner))
+        Spot(
+            *key,
+            sum(inner.values()) / 1000,
+            visits[key],
+            _commonest(inner),
+            routes[key].most_common(1)[0][0],
+        )
         for key, inner in below.items()
     ]
     return sorted((spot for spot in spots if spot.seconds), key=lambda spot: -spot.seconds)
@@ -95,6 +107,12 @@ def _own_depth(frames: Sequence[Frame]) -> int:
     return next(own, len(frames))
 
 
+def _route(frames: Sequence[Frame]) -> int:
+    own = (frame for frame in frames if _meaning(frame.path, frame.function)[0])
+    callers = list(own)[:-1][:_ROUTE_FRAMES]
+    return zlib.crc32(ascii([(frame.function, frame.line) for frame in callers]).encode())
+
+
 def _key(frames: Sequence[Frame], read_line: Callable[[str, int], str]) -> _Key | None:
     if not frames:
         return None
@@ -109,6 +127,9 @@ def _key(frames: Sequence[Frame], read_line: Callable[[str, int], str]) -> _Key 
 def _doing(frames: Sequence[Frame], calls: Sequence[str]) -> Doing:
     """``calls`` names the functions below the user's innermost."""
     outer = next(filter(None, (_meaning(f.path, f.function)[1] for f in frames)), None)
+    # A copy to a GPU waits until that has done all its earlier work.
+    if outer is Doing.LOADING and {"to", "cuda", "device_put"}.intersection(calls):
+        return Doing.SYNCING
     # A search for hyperparameters may call its whole training an evaluation.
     if outer and not (outer is Doing.EVALUATING and "backward" in calls):
         return outer

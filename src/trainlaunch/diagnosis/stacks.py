@@ -117,7 +117,9 @@ def _locate(
     below = frames[frames.index(frame) + 1 :]
     # A call into C has no frame, and a decorator's frame has the wrong name.
     inner = [f.function for f in below if not f.function.endswith("comp>")]
-    callee = next((name for name in called if name in inner), [*inner, *called, ""][0])
+    collectives = [name for name in called if re.search(COLLECTIVE, name)]
+    guesses = [*inner, *collectives, *called, ""]
+    callee = next((name for name in called if name in inner), guesses[0])
     in_library = [f for f in below if "-packages/" in f.path]
     # A library that polls is on another line each time, and each local host has its own folder.
     outline = [

@@ -6,31 +6,32 @@ import collections
 import re
 from statistics import median
 
-from trainlaunch.model.profile import StepCount
+from trainlaunch.model.profile import MOST_STEPS_OF_A_SET_UP, StepCount
 
 _NAMED = re.compile(r"(?i)\b(?:global_)?(step|iter|iteration|batch)\b['\"]?[ :=#\[]*(\d{1,12})\b")
 _BAR = re.compile(r"(?<![\d.])(\d{1,12})/(\d{1,12}) \[")
 # Bars that count something else than steps.
-_OF_A_START = re.compile(r"(?i)load|map|fetch|filter|generat|token|writ|sav|examples/s|B/s")
+_OF_A_START = re.compile(r"(?i:load|fetch|filter|generat|tokeni|writ|sav)|\bMap\b")
+_UNITS_OF_A_START = ("examples/s]", "B/s]")
 # A pace is that of so many intervals between counts, and of at least so long.
 _INTERVALS, _SECONDS = 4, 15
 _MUCH_SLOWER = 1.5
 _MOST_COUNTERS = 8
-_MOST_OF_A_SET_UP = 9
 
 
 def step_in(line: str, time: float) -> StepCount | None:
     """The count in one line of output, or in one redraw of a progress bar."""
     if found := _BAR.search(line):
-        is_of_steps = not _OF_A_START.search(line[: found.start()] + line[-20:])
-        return StepCount(f"of {found[2]}", int(found[1]), time) if is_of_steps else None
+        if _OF_A_START.search(line, 0, found.start()) or line.rstrip().endswith(_UNITS_OF_A_START):
+            return None
+        return StepCount(f"of {found[2]}", int(found[1]), time)
     found = _NAMED.search(line)
     return StepCount(found[1].lower(), int(found[2]), time) if found else None
 
 
 def is_of_training(step: StepCount) -> bool:
     """A bar or a batch may count anything, and a few steps may be those of a set-up."""
-    return step.counter in ("step", "iter", "iteration") and step.number > _MOST_OF_A_SET_UP
+    return step.counter in ("step", "iter", "iteration") and step.number > MOST_STEPS_OF_A_SET_UP
 
 
 class _Intervals:

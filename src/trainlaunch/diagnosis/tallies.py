@@ -71,11 +71,8 @@ def added(spots: Iterable[Spot]) -> tuple[Spot, ...]:
     for spot in spots:
         same.setdefault((spot.doing, spot.function, spot.file, spot.line), []).append(spot)
     sums = [
-        Spot(
-            *(own[0].doing, own[0].function, own[0].file, own[0].line),
-            sum(spot.seconds for spot in own),
-            sum(spot.visits for spot in own),
-            max(own, key=lambda spot: spot.seconds).inner,
+        max(own, key=lambda spot: spot.seconds).replace(
+            seconds=sum(spot.seconds for spot in own), visits=sum(spot.visits for spot in own)
         )
         for own in same.values()
     ]

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 _ANSWER_SECONDS = 1
 # These pass on what the script has logged, or what Ray's workers have printed.
-_COURIERS = r"/(queues?|logging/handlers|ray/_private/worker)\.py$"
+_COURIERS = r"/(queues?|logging/handlers|ray/_private/worker)\.py\b"
 
 
 def take_pulse(groups: Sequence[tuple[ControlSocket, Sequence[Watched]]]) -> Pulse | None:
@@ -42,11 +42,13 @@ def take_pulse(groups: Sequence[tuple[ControlSocket, Sequence[Watched]]]) -> Pul
 
 
 def _threads_of_the_script(state: PythonState) -> Iterator[tuple[int, tuple[Frame, ...]]]:
-    """The main thread and those that work for the user's code, each with its place in that."""
+    """Each with its place in the user's code. In doubt, as in a pool, a thread is the script's."""
     threads = list(map(frames_of, state.threads))
     for frames, thread in zip(threads, state.thread_ids):
         own = tuple(frame for frame in frames if frame.is_users)
-        if own or frames is threads[-1] or any(re.search(_COURIERS, f.path) for f in frames):
+        paths = "\n".join(frame.path for frame in frames)
+        is_library = "-packages/" in paths and not re.search(_COURIERS, paths)
+        if own or frames is threads[-1] or not is_library:
             yield thread, own
 
 

@@ -15,7 +15,7 @@ _TIMES = re.compile(rb"\d+(:\d\d)+([.,]\d+)?|\d+[-/]\d\d[-/]\d+|(?<=\b[IWE])\d{4
 # More than this at once is no complaint.
 _LONGEST_COMPLAINT, _MOST_LINES = 1 << 14, 200
 # Steps are looked for at the very end.
-_LAST_BYTES, _LAST_LINES = 600, 3
+_LAST_BYTES, _LAST_LINES = 4000, 20
 
 
 class OutputReader:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Sequence
 
-from trainlaunch.model.profile import Doing, RankProfile, StepCount
+from trainlaunch.model.profile import MOST_STEPS_OF_A_SET_UP, Doing, RankProfile, StepCount
 
 _MOST_STEPS, _MOST_COUNTERS = 200, 8
 
@@ -13,8 +13,7 @@ class Course:
     """Its memory is bounded. One thread may read it while others add to it."""
 
     def __init__(self) -> None:
-        #: When a step was first printed or a loop first seen, if either has happened.
-        self.training_began: float | None = None
+        self._looped_at: float | None = None
         #: An estimate from the samples of the rank that has saved most in each window.
         self.saving_seconds = 0.0
         self._counts: dict[str, _Counter] = {}
@@ -26,11 +25,21 @@ class Course:
         counts = list(self._counts.values())
         return max(counts, key=lambda count: count.seen).steps if counts else []
 
+    @property
+    def training_began(self) -> float | None:
+        """When a loop was first seen, or that count was first printed, if either has happened."""
+        steps = self.steps
+        counted_at = steps[0].time if steps and steps[-1].number > MOST_STEPS_OF_A_SET_UP else None
+        return min(filter(None, (self._looped_at, counted_at)), default=None)
+
     def note_step(self, step: StepCount) -> None:
-        if step.counter in self._counts or len(self._counts) < _MOST_COUNTERS:
-            self.training_began = self.training_began or step.time
-            self._counts.setdefault(step.counter, _Counter()).add(step)
-            self._untaken[step.counter] = step
+        counts = self._counts
+        if step.counter not in counts and len(counts) == _MOST_COUNTERS:
+            rarest = min(counts, key=lambda name: counts[name].seen)
+            del counts[rarest]
+            self._untaken.pop(rarest, None)
+        counts.setdefault(step.counter, _Counter()).add(step)
+        self._untaken[step.counter] = step
 
     def take_steps(self) -> tuple[StepCount, ...]:
         """The latest value of each count that has been printed since the last call."""
@@ -45,7 +54,7 @@ class Course:
         for profile in profiles:
             if any(spot.doing is Doing.MEETING and spot.visits > 1 for spot in profile.spots):
                 began = now - profile.seconds + seconds(profile, Doing.STARTING)
-                self.training_began = self.training_began or began
+                self._looped_at = self._looped_at or began
 
 
 class _Counter:

@@ -11,6 +11,8 @@ from trainlaunch.model.record import Record
 
 #: Each host sends a profile this often.
 WINDOW_SECONDS = 5
+#: "Step 2: download" is no training.
+MOST_STEPS_OF_A_SET_UP = 9
 
 
 class Doing(str, enum.Enum):
@@ -44,6 +46,8 @@ class Spot(Record):
     visits: int = 0
     #: The library's function that most of them are in, as "function (file:line)".
     inner: str = ""
+    #: Stands for the user's outermost lines by which most of them have come here.
+    route: int = 0
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,7 @@ class RankProfile(Record):
     workers: Tuple[Spot, ...] = ()
     #: The bytes that it and its workers hold, without files that are mapped.
     memory: int = 0
-    #: In how many windows the output has shown a later step. The coordinator fills this in.
+    #: By how many steps the output has gone on. The coordinator fills this in.
     advances: int = 0
 
 

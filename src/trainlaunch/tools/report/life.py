@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from dataclasses import dataclass
 from typing import Sequence
 
@@ -12,6 +14,7 @@ from trainlaunch.model.report import Report, ReportedAttempt
 from trainlaunch.tools.report.runs import Run
 
 PARTS = ("waiting", "installing", "starting", "training", "saving", "work done twice")
+_STOPPED = "was stopped"
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class Stint(Record):
     @property
     def words(self) -> str:
         steps = self.steps
-        counts = f", steps {steps[0].number} to {steps[-1].number}" if steps else ""
+        counts = f", about steps {steps[0].number} to {steps[-1].number}" if steps else ""
         return f"ran for {duration(self.end - self.start)}{counts}" + (
             f", and {self.ending}" if self.ending else ""
         )
@@ -63,7 +66,7 @@ def stints_of(runs: Sequence[Run]) -> list[Stint]:
 def _ending(run: Sequence[Report], attempts: Sequence[ReportedAttempt]) -> str:
     if cause := next(filter(None, (one.cause for one in attempts)), None):
         return f"failed: {cause.place}: {cause.summary}"
-    return "was stopped" if all(report.outcome for report in run) else "was killed"
+    return _STOPPED if all(report.outcome for report in run) else "was killed"
 
 
 def time_spent(stints: Sequence[Stint]) -> dict[str, float]:
@@ -100,9 +103,16 @@ def _kept_until(stint: Stint, later: Sequence[Stint]) -> float | None:
     resumed = next((other.steps[0] for other in later if other.steps), None)
     goes_up = all(a.number <= b.number for a, b in zip(steps, steps[1:]))
     if steps and resumed and goes_up and resumed.counter == steps[0].counter:
-        if resumed.number > steps[-1].number:
+        # A script that prints every 100th step has resumed somewhere in the 100 before its first.
+        interval = functools.reduce(math.gcd, (step.number for step in steps), resumed.number)
+        is_beyond = resumed.number > steps[-1].number
+        if resumed.number - interval > steps[-1].number or (
+            is_beyond and (interval == 1 or stint.ending == _STOPPED)
+        ):
             return stint.end
-        return _time_of(resumed.number - 1, steps)
+        earliest = _time_of(resumed.number - interval, steps)
+        latest = stint.end if is_beyond else _time_of(resumed.number, steps)
+        return max((time for time in stint.saves if earliest < time < latest), default=earliest)
     return max(stint.saves) if later and stint.saves else None
 
 
@@ -111,4 +121,4 @@ def _time_of(number: int, steps: Sequence[StepCount]) -> float:
         if before.number <= number < after.number:
             share = (number - before.number) / (after.number - before.number)
             return before.time + share * (after.time - before.time)
-    return steps[0].time
+    return steps[0 if number < steps[0].number else -1].time

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import glob
 import gzip
 import io
 import logging
@@ -67,7 +66,7 @@ class _Store(Protocol):
 
 def find_reports(location: str, region: str | None = None) -> Haul:
     """``location`` is a path or an S3 address."""
-    store: _Store = _S3Store(region) if location.startswith("s3://") else _DiskStore()
+    store = _store_of(location, region)
     haul, top = Haul(), location.rstrip("/") + "/"
     if store.size(location) is not None:
         _read(store, location, haul)
@@ -91,13 +90,18 @@ def find_reports(location: str, region: str | None = None) -> Haul:
     return haul
 
 
-def find_earlier_reports(folder: str) -> list[Report]:
+def find_earlier_reports(location: str) -> list[Report]:
     """Those that the launcher has moved aside when a job began again in the same folder."""
-    found = Haul()
-    for parent in _FOLDERS:
-        for path in glob.glob(os.path.join(glob.escape(folder), parent, EARLIER_FOLDER, "*.json")):
-            _read(_DiskStore(), path, found)
+    store, found = _store_of(location, None), Haul()
+    for parent in _FOLDERS if store.size(location) is None else ():
+        folder = f"{location.rstrip('/')}/{parent}{EARLIER_FOLDER}/"
+        for name in filter(_is_report, store.names(folder, "")):
+            _read(store, folder + name, found)
     return found.reports
+
+
+def _store_of(location: str, region: str | None) -> _Store:
+    return _S3Store(region) if location.startswith("s3://") else _DiskStore()
 
 
 def unzipped(stream: io.BufferedReader) -> io.BufferedReader:
