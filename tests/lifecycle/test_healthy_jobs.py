@@ -266,4 +266,4 @@ def test_a_helper_that_fails_interrupts_nobody_for_stacks(cluster):
         time.sleep(3)
         assert wakings() == before
     """
-    cluster({"t.py": script}, DIRECT).start().succeeds()
+    cluster({"t.py": script}, {**DIRECT, "sagemaker_launcher_profile": False}).start().succeeds()

@@ -35,12 +35,12 @@ class StackSampler:
         self._last = self._until = self._phase = 0.0
         self._has_paused_collector = False
 
-    def pause(self) -> "float | None":
-        """The milliseconds until the next sample, or None if there is to be none."""
+    def pause(self) -> float:
+        """The seconds until the next sample, or 0 if there is to be none."""
         if monotonic() > self._until:
-            return None
+            return 0
         self._phase = (self._phase + _GOLDEN_RATIO) % 1
-        return 1000 * _MEAN_SECONDS * (0.5 + self._phase)
+        return _MEAN_SECONDS * (0.5 + self._phase)
 
     def stop(self) -> None:
         """Takes no more samples. A fork that was made in the midst of one gets its collector."""

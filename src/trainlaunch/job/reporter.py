@@ -85,6 +85,7 @@ class Reporter:
         if self._writing.acquire(timeout=_PATIENCE):
             with contextlib.suppress(OSError):
                 os.unlink(os.path.join(self._folder, self._name))
+                os.rmdir(self._folder)
 
     def _keep_earlier_run(self) -> None:
         """Moves aside what a run that was interrupted has left in the same output folder."""

@@ -110,7 +110,7 @@ def _load(module):
         return __import__(package + "." + module, fromlist=["*"])
     finally:
         for name in set(sys.modules) - before:
-            if name.startswith(package) or name in ("_socket", "faulthandler", "gc", "select"):
+            if name.startswith(package) or name in ("_socket", "faulthandler", "gc"):
                 del sys.modules[name]
 
 
