@@ -85,7 +85,7 @@ class _Stillness:
     def complaint(self, tick: OutputTimes) -> str:
         """What is being repeated, if that is no progress."""
         attempt = self._attempt
-        if not tick.repeated or self._pause == math.inf:
+        if not tick.repeated or attempt.now - tick.last_news < self._pause:
             self._pulse, self._is_still = None, False
         elif attempt.now >= self._due:
             self._due = math.inf
