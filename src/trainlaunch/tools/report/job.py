@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 import shlex
 from dataclasses import dataclass
 from typing import Iterable, Sequence
@@ -112,10 +113,10 @@ class ReportedJob(Record):
 
     @functools.cached_property
     def findings(self) -> list[Remarked]:
-        """Those of its whole life, earliest first. Every tied host has heard each."""
+        """Those of its whole life, earliest first. Each host and attempt may have the same."""
         found: dict[str, Remarked] = {}
         for one in sorted((f for r in self._all_reports for f in r.findings), key=lambda f: f.time):
-            found.setdefault(one.text, one)
+            found.setdefault(re.sub(r"\d+%", "", one.text), one)
         return list(found.values())
 
     @functools.cached_property
@@ -258,9 +259,8 @@ class ReportedJob(Record):
         hosts = counted(len(self.hosts), "host") + (f" ({types})" if types else "")
         distribution = self.reports[0].distribution
         under = "" if distribution == "none" else f" under {distribution}"
-        return (
-            f"{self.name}: {hosts}{under}, for {duration(self.seconds)} from {moment(self.start)}"
-        )
+        span = f"for {duration(self.seconds)} from {moment(self.start)}"
+        return f"{self.name}: {hosts}{under}, {'the last time ' * bool(self.earlier)}{span}"
 
     @property
     def warnings(self) -> list[str]:
