@@ -95,8 +95,8 @@ def _frame(line: str, function: str, path: str) -> Frame:
 def _meaning(path: str, function: str) -> tuple[bool, Doing | None]:
     """Whether a function is the user's, and what it says of all that it calls."""
     found = (doing for doing, sign in _OUTER.items() if re.search(sign, f"{path} {function}"))
-    # A comprehension has no name to find it by, and the frame around it has.
-    is_own = is_users(path) and not function.endswith(("comp>", "genexpr>"))
+    # A comprehension or generated code has no name to find it by, and the frame around it has.
+    is_own = is_users(path) and path != "<string>" and not function.endswith(("comp>", "genexpr>"))
     return is_own, next(found, None)
 
 

@@ -111,7 +111,8 @@ def _locate(
 ) -> Place:
     if not (frames := stack.working_thread):
         return Place(stack.rank, 0, "a call that holds the GIL", "", "no stack", "")
-    frame = innermost_own(frames)
+    # A library's generated code has no file either, as with TensorFlow's operations.
+    frame = innermost_own([f for f in frames if f.path != "<string>" or f.path == frames[0].path])
     source = read_line(stack.directory, frame)
     called = [name for name in re.findall(r"\b(\w+)\(", source) if not keyword.iskeyword(name)]
     below = frames[frames.index(frame) + 1 :]
