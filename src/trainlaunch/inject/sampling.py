@@ -14,6 +14,7 @@ from . import control, describe
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import FrameType
+    from typing import Any
 
 _MEAN_SECONDS = 0.125
 # Steps of this size through the pauses fall in with no loop's rhythm.
@@ -23,6 +24,28 @@ _LEASE_SECONDS = 12
 _MOST_FRAMES = 120
 # Without a GIL, another thread's frames may be freed while they are read.
 _HAS_GIL = getattr(sys, "_is_gil_enabled", lambda: True)
+
+
+def _load_select() -> "Any":
+    """Python's own ``select``, or None. The program may have a module of that name."""
+    importlib, files = sys.modules["_frozen_importlib"], sys.modules["_frozen_importlib_external"]
+    folders = [folder for folder in map(str, sys.path) if folder.endswith("lib-dynload")]
+    spec = importlib.BuiltinImporter.find_spec("select") or files.PathFinder.find_spec(
+        "select", folders
+    )
+    if not spec:
+        return None
+    before = sys.modules.get("select")
+    spec.loader.exec_module(module := importlib.module_from_spec(spec))
+    # Older Pythons enter it there themselves.
+    if before:
+        sys.modules["select"] = before
+    else:
+        sys.modules.pop("select", None)
+    return module
+
+
+_select = _load_select()
 
 
 class StackSampler:
@@ -35,12 +58,17 @@ class StackSampler:
         self._last = self._until = self._phase = 0.0
         self._has_paused_collector = False
 
-    def pause(self) -> float:
-        """The seconds until the next sample, or 0 if there is to be none."""
-        if monotonic() > self._until:
-            return 0
-        self._phase = (self._phase + _GOLDEN_RATIO) % 1
-        return _MEAN_SECONDS * (0.5 + self._phase)
+    def sample_until_readable(self, descriptor: int) -> None:
+        """Returns at once if no samples are wanted. Each takes the GIL only once."""
+        if not (_select and self._until):
+            return
+        questions = _select.poll()
+        questions.register(descriptor, _select.POLLIN)
+        while monotonic() < self._until:
+            self._phase = (self._phase + _GOLDEN_RATIO) % 1
+            if questions.poll(1000 * _MEAN_SECONDS * (0.5 + self._phase)):
+                return
+            self._sample()
 
     def stop(self) -> None:
         """Takes no more samples. A fork that was made in the midst of one gets its collector."""
@@ -48,7 +76,7 @@ class StackSampler:
         if self._has_paused_collector:
             gc.enable()
 
-    def sample(self) -> None:
+    def _sample(self) -> None:
         if not self._until:
             return
         # A collection would run the program's finalizers in our thread. Inside _current_frames,

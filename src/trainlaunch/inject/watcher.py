@@ -62,7 +62,8 @@ class _ControlConnection(_socket.socket):
             pass
         super().__init__(fileno=descriptor)
         self.settimeout(None)
-        self._limit(_socket.SO_SNDTIMEO, _SEND_SECONDS)
+        timeout = _SEND_SECONDS.to_bytes(8, sys.byteorder) + bytes(8)
+        self.setsockopt(_socket.SOL_SOCKET, _socket.SO_SNDTIMEO, timeout)
         self.inode = os.fstat(descriptor).st_ino
         self._lock = _thread.RLock()
 
@@ -77,22 +78,6 @@ class _ControlConnection(_socket.socket):
             return os.fstat(self.fileno()).st_ino == self.inode
         except OSError:
             return False
-
-    def listen_for(self, seconds: float) -> "bytes | None":
-        """Gives None if nothing has come in that time. With 0, it waits for ever."""
-        if not self.is_open():
-            return b""
-        # The program may have a module of its own named select.
-        self._limit(_socket.SO_RCVTIMEO, seconds)
-        try:
-            return self.recv(4096)
-        except BlockingIOError:
-            return None
-
-    def _limit(self, option: int, seconds: float) -> None:
-        whole, micro = divmod(int(1e6 * seconds), 10**6)
-        timeval = whole.to_bytes(8, sys.byteorder) + micro.to_bytes(8, sys.byteorder)
-        self.setsockopt(_socket.SOL_SOCKET, option, timeval)
 
     def tell(self, message: control.Message) -> None:
         data = message.encode()
@@ -199,9 +184,8 @@ class _Watch:
         starting.release()
         try:
             while True:
-                while (asked := connection.listen_for(self.sampler.pause())) is None:
-                    self.sampler.sample()
-                if not asked:
+                self.sampler.sample_until_readable(connection.fileno())
+                if not (connection.is_open() and (asked := connection.recv(4096))):
                     return
                 if control.DESCRIBE in asked:
                     connection.tell(describe.state(self.main_thread, self.inherited_group))

@@ -100,7 +100,7 @@ class Reporter:
             self._has_news.clear()
             cost = -time.thread_time()
             age = time.time() - self._began
-            pause = min(age / 2, _USUAL_PAUSE)
+            pause = min(age, _USUAL_PAUSE)
             with self._writing:
                 if self._is_over.is_set():
                     return
@@ -110,9 +110,7 @@ class Reporter:
                 except Exception:
                     log.debug("The running report could not be written", exc_info=True)
             cost += time.thread_time()
-            self._has_news.wait(
-                max(pause, min(age / 2, cost / _SHARE_OF_A_CORE, LONGEST_REPORT_PAUSE))
-            )
+            self._has_news.wait(max(pause, min(age, cost / _SHARE_OF_A_CORE, LONGEST_REPORT_PAUSE)))
 
     def _look_for_checkpoints(self) -> None:
         from trainlaunch.checkpoints import is_in_use
