@@ -13,7 +13,7 @@ import time
 from timing import LEADER, cpu_seconds, started_job
 from harness import TRAIN, settings
 
-PAIRS, TURNS, WARM_UP = 12, 80, 16
+PAIRS, TURNS, WARM_UP = 10, 80, 16
 SCRIPT = """
     import os, sys, time, torch, transformers
     class Turns(transformers.TrainerCallback):
