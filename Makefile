@@ -72,13 +72,13 @@ findings: test-setup
 benchmarks: test-setup
 	$(TOX) -e original
 	$(TOX) -e core,stock,sdk3,mxnet,tensorflow,torch -- --version
+	$(ENVS)/torch/bin/python benchmarks/cost.py
 	@for name in one_host helpers relay idle fetch install sync mpi_hello mpi_output mpi_failure link sdk sharing; do \
 		$(ENVS)/core/bin/python benchmarks/$$name.py || exit; done
 	$(ENVS)/mxnet/bin/python benchmarks/frameworks.py mxnet
 	$(ENVS)/tensorflow/bin/python benchmarks/frameworks.py mirrored master chief
 	$(ENVS)/torch/bin/python benchmarks/frameworks.py ddp
 	$(ENVS)/torch/bin/python benchmarks/restart.py
-	$(ENVS)/torch/bin/python benchmarks/cost.py
 	$(ENVS)/torch/bin/python benchmarks/interrupted.py
 	$(ENVS)/torch/bin/python benchmarks/autosave_steps.py
 	$(ENVS)/torch/bin/python benchmarks/on_slurm.py

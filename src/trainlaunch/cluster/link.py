@@ -202,7 +202,7 @@ class Connection:
         if self._unsent:
             self.flush()
         else:
-            self.send({"type": "ping"})
+            self.send(wire.PING)
 
     def flush(self) -> None:
         # Reading finds a dead peer. Acting here could drop a verdict that is waiting to be read.
@@ -384,7 +384,7 @@ class Link:
             before = moment
             for key, _ in ready:
                 # An earlier event of this batch may have retired the socket.
-                if self.selector.get_map().get(key.fd) is key:
+                if key is ready[0][0] or self.selector.get_map().get(key.fd) is key:
                     key.data()
             if self.now >= self.next_tick and not self.finished:
                 self.next_tick = self.now + self.on_tick()

@@ -25,6 +25,15 @@ LONGEST_LINE = 1 << 16
 Frame = Dict[str, Any]
 
 
+def _line(frame: Frame) -> bytes:
+    return json.dumps({"v": VERSION, **frame}, separators=(",", ":")).encode()
+
+
+#: Nearly every frame of a healthy job is this one, so it is encoded only once.
+PING: Frame = {"type": "ping"}
+_PING_LINE = _line(PING)
+
+
 class WireError(Exception):
     """The other side does not speak our protocol, or does not know the secret."""
 
@@ -45,7 +54,7 @@ class Codec:
             self._keys = (down, up) if leader else (up, down)
 
     def encode(self, frame: Frame, *, signed: bool = True) -> bytes:
-        line = json.dumps({"v": VERSION, **frame}, separators=(",", ":")).encode()
+        line = _PING_LINE if frame is PING else _line(frame)
         if self._keys and signed:
             line = sign(self._keys[0], b"%d %s" % (self._sent, line)) + b" " + line
             self._sent += 1
@@ -68,6 +77,8 @@ class Codec:
             if not _is_signed(self._keys[1], b"%d %s" % (self._received, line), signature):
                 raise WireError(WRONG_SECRET)
             self._received += 1
+        if line == _PING_LINE and not unsigned:
+            return PING
         try:
             frame = json.loads(line)
         except (ValueError, RecursionError):

@@ -22,11 +22,11 @@ from trainlaunch.model.record import Record
 # A slow rank works this much more of its time than the others, and this many times as much.
 _LEAST_GAP, _LEAST_RATIO = 0.2, 1.7
 # And the gap is this many standard errors, at so many samples a second.
-_LEAST_ERRORS, _SAMPLES_A_SECOND = 5, 8
+_LEAST_ERRORS, _SAMPLES_A_SECOND = 5, 6
 _MOST_PASSING = 0.05
 _LARGE_LOADING, _LARGE_CHORE = 0.4, 0.35
 # Samples cannot count visits that are shorter than this many seconds.
-_SHORTEST_EVALUATION = 0.8
+_SHORTEST_EVALUATION = 1
 # Growth is projected no further than so many times the stretch in which it was seen.
 _FURTHEST_PROJECTION = 30
 _CHORES = {Doing.SAVING: "saving", Doing.EVALUATING: "evaluating"}

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import collections
 import functools
 import os
 import re
 import zlib
-from typing import Callable, Sequence, Tuple
+from typing import Callable, Mapping, Sequence, Tuple
 
 from trainlaunch.diagnosis.stacks import COLLECTIVE
 from trainlaunch.inject.control import StacksSampled
@@ -38,33 +37,50 @@ _PLUMBING = r"^[_<]|^(call|inner|wrap\w*|decorate\w*)$"
 _Key = Tuple[Doing, str, str, int]
 
 
+class _SampledStack:
+    """What follows from one stack's text."""
+
+    def __init__(self, text: str) -> None:
+        self._frames = _frames(text)
+        self._depth = _own_depth(self._frames)
+        self.route = _route(self._frames)
+        #: The frames below the user's innermost, and their paths and functions.
+        self.library = self._frames[self._depth :]
+        self.functions = {(frame.path, frame.function) for frame in self.library}
+        self._keys: dict[str, _Key] = {}
+
+    def key(self, read_line: Callable[[str, int], str]) -> _Key | None:
+        if not (frames := self._frames):
+            return None
+        # A call into C has no frame, so only the line's text names it.
+        line = read_line(frames[-1].path, frames[-1].line)
+        if line not in self._keys:
+            calls = [*(frame.function for frame in self.library), *re.findall(r"(\w+)\(", line)]
+            own, doing = frames[self._depth - 1], _doing(frames, calls)
+            self._keys[line] = doing, own.function[:40], os.path.basename(own.path)[:40], own.line
+        return self._keys[line]
+
+
+# A loop comes back to the same stacks.
+_stack = functools.lru_cache(maxsize=200)(_SampledStack)
+
+
 def spots_of(sampled: StacksSampled, read_line: Callable[[str, int], str]) -> list[Spot]:
     """The largest spots first. ``read_line`` takes a path and a line's number."""
-    stacks = [_frames(text) for text in sampled.stacks]
-    keys = [_key(frames, read_line) for frames in stacks]
-    ways = list(map(_route, stacks))
+    stacks = list(map(_stack, sampled.stacks))
+    keys = [stack.key(read_line) for stack in stacks]
     numbers = list(map(int, sampled.order.split()))
-    below: dict[_Key, collections.Counter[tuple[Frame, ...]]] = {}
-    visits: collections.Counter[_Key] = collections.Counter()
-    routes: dict[_Key, collections.Counter[int]] = {}
+    weights: dict[_Key, dict[_SampledStack, int]] = {}
+    visits: dict[_Key, int] = {}
     before = None
     for index, milliseconds in zip(numbers[::2], numbers[1::2]):
-        if not (key := keys[index]):
-            continue
-        visits[key] += before not in (None, key[0])
-        before = key[0]
-        library = stacks[index][_own_depth(stacks[index]) :]
-        below.setdefault(key, collections.Counter())[library] += milliseconds
-        routes.setdefault(key, collections.Counter())[ways[index]] += milliseconds
+        if key := keys[index]:
+            visits[key] = visits.get(key, 0) + (before not in (None, key[0]))
+            before, own = key[0], weights.setdefault(key, {})
+            own[stacks[index]] = own.get(stacks[index], 0) + milliseconds
     spots = [
-        Spot(
-            *key,
-            sum(inner.values()) / 1000,
-            visits[key],
-            _commonest(inner),
-            routes[key].most_common(1)[0][0],
-        )
-        for key, inner in below.items()
+        Spot(*key, sum(own.values()) / 1000, visits[key], _usual_function(own), _usual_route(own))
+        for key, own in weights.items()
     ]
     return sorted((spot for spot in spots if spot.seconds), key=lambda spot: -spot.seconds)
 
@@ -113,17 +129,6 @@ def _route(frames: Sequence[Frame]) -> int:
     return zlib.crc32(ascii([(frame.function, frame.line) for frame in callers]).encode())
 
 
-def _key(frames: Sequence[Frame], read_line: Callable[[str, int], str]) -> _Key | None:
-    if not frames:
-        return None
-    depth = _own_depth(frames)
-    own = frames[depth - 1]
-    # A call into C has no frame, so only the line's text names it.
-    called = re.findall(r"(\w+)\(", read_line(frames[-1].path, frames[-1].line))
-    doing = _doing(frames, [*(frame.function for frame in frames[depth:]), *called])
-    return doing, own.function[:40], os.path.basename(own.path)[:40], own.line
-
-
 def _doing(frames: Sequence[Frame], calls: Sequence[str]) -> Doing:
     """``calls`` names the functions below the user's innermost."""
     outer = next(filter(None, (_meaning(f.path, f.function)[1] for f in frames)), None)
@@ -154,14 +159,19 @@ def _is_of_a_pipeline(frame: Frame) -> bool:
     return bool(re.search(_PIPELINE, frame.path) or re.search("(?i)send|recv|p2p", frame.function))
 
 
-def _commonest(stacks: collections.Counter[tuple[Frame, ...]]) -> str:
+def _usual_route(weights: Mapping[_SampledStack, int]) -> int:
+    routes: dict[int, int] = {}
+    for stack, weight in weights.items():
+        routes[stack.route] = routes.get(stack.route, 0) + weight
+    return max(routes, key=routes.__getitem__)
+
+
+def _usual_function(weights: Mapping[_SampledStack, int]) -> str:
     """The innermost function with a telling name that more than half of the samples are in."""
-    weights: collections.Counter[tuple[str, str]] = collections.Counter()
-    for frames, weight in stacks.items():
-        for function in {(frame.path, frame.function) for frame in frames}:
-            weights[function] += weight
-    half = sum(stacks.values()) / 2
-    for frame in reversed(stacks.most_common(1)[0][0]):
-        if weights[frame.path, frame.function] > half and not re.search(_PLUMBING, frame.function):
+    half = sum(weights.values()) / 2
+    for frame in reversed(max(weights, key=weights.__getitem__).library):
+        function = frame.path, frame.function
+        inside = sum(weight for stack, weight in weights.items() if function in stack.functions)
+        if inside > half and not re.search(_PLUMBING, frame.function):
             return f"{frame.function[:40]} ({os.path.basename(frame.path)[:40]}:{frame.line})"
     return ""

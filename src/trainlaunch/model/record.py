@@ -15,6 +15,9 @@ from typing import Any, Mapping, TypeVar
 
 T = TypeVar("T", bound="Record")
 
+# Most values are of these, so they are tried first.
+_PLAIN = frozenset({str, int, float, bool})
+
 
 @dataclasses.dataclass(frozen=True)
 class Record:
@@ -27,6 +30,8 @@ class Record:
 
 def to_json(value: Any) -> Any:
     """Each record becomes an object, with its class's name under ``type``."""
+    if type(value) in _PLAIN:
+        return value
     if dataclasses.is_dataclass(value):
         kind: Any = type(value)
         fields = {name: to_json(getattr(value, name)) for name in _field_types(kind)}
@@ -42,6 +47,8 @@ def from_json(kind: Any, value: Any, *, has_types: bool = True) -> Any:
     Without ``has_types``, objects need not name their classes, and may lack a field whose
     metadata says that it is ``optional``.
     """
+    if type(value) is kind and kind in _PLAIN:
+        return value
     origin, parameters = typing.get_origin(kind), typing.get_args(kind)
     if origin is typing.Union:
         if value is None and type(None) in parameters:

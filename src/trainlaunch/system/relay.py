@@ -45,7 +45,8 @@ class Cursor:
     """The end of a file or pipe, at which one sink writes at a time."""
 
     def __init__(self) -> None:
-        self.moved = threading.Condition()
+        self.lock = threading.RLock()
+        self.line_ended = threading.Condition(self.lock)
         #: When the last write was, if that has left a line unfinished.
         self.mid_line_since = 0.0
 
@@ -64,9 +65,9 @@ class Sink:
         ``print`` writes a text and its newline separately. A progress bar's line never ends.
         """
         cursor = self._cursor
-        with cursor.moved:
+        with cursor.lock:
             seconds = cursor.mid_line_since + _LINE_END_SECONDS - time.monotonic()
-            has_ended = cursor.moved.wait_for(lambda: not cursor.mid_line_since, seconds)
+            has_ended = cursor.line_ended.wait_for(lambda: not cursor.mid_line_since, seconds)
             self.write(line if has_ended else b"\n" + line)
 
     def write(self, data: bytes) -> None:
@@ -74,17 +75,21 @@ class Sink:
         # The log's pipe is not ours, so one burst is no reason to change it.
         if self.written > _LARGEST_BACKLOG:
             enlarge_for_flood(self._descriptor, len(data))
-        rest = memoryview(data)
-        with self._cursor.moved, contextlib.suppress(OSError):
-            if data:
-                self._cursor.mid_line_since = 0 if data.endswith(b"\n") else time.monotonic()
-                self._cursor.moved.notify_all()
+        rest, cursor = memoryview(data), self._cursor
+        with cursor.lock:
+            if not data.endswith(b"\n"):
+                cursor.mid_line_since = time.monotonic() if data else cursor.mid_line_since
+            elif cursor.mid_line_since:
+                cursor.mid_line_since = 0
+                cursor.line_ended.notify_all()
             while rest:
                 try:
                     count = os.write(self._descriptor, rest[:_CHUNK])
                 except BlockingIOError:
                     select.select([], [self._descriptor], [])
                     continue
+                except OSError:
+                    return
                 self.written += count
                 rest = rest[count:]
 
@@ -144,6 +149,10 @@ class Outlet(Protocol):
     def write(self, data: bytes, more: bool) -> None: ...
 
 
+def _milliseconds_until(deadline: float) -> float | None:
+    return None if deadline == math.inf else 1000 * min(max(0, deadline - time.monotonic()), 60)
+
+
 class Relay:
     """Copies a pipe to an outlet."""
 
@@ -164,7 +173,7 @@ class Relay:
         self._write_began = 0.0
         self._lock = threading.Lock()
         self._open = True
-        self._unwritten = self._tail = b""
+        self._unwritten, self._tail = b"", bytearray()
         self._kept = {_TRACEBACK: b"", _CRASH: b""}
         #: When the last traceback began.
         self.traceback_at = 0.0
@@ -203,7 +212,7 @@ class Relay:
         if self._read == known or not self._lock.acquire(blocking=False):
             return known, b""
         try:
-            return self._read, self._tail[known - self._read :]
+            return self._read, bytes(self._tail[known - self._read :])
         finally:
             self._lock.release()
 
@@ -211,7 +220,7 @@ class Relay:
         """The last output, traceback and crash dump."""
         self.catch_up()
         with self._lock:
-            tail = self._tail
+            tail = bytes(self._tail)
             if len(tail) == _MEMORY:
                 # Half of a secret would escape masking.
                 tail = tail.partition(b"\n")[2] or tail[_MEMORY // 2 :]
@@ -231,8 +240,7 @@ class Relay:
         poller.register(self._woken, select.POLLIN)
         more = True
         while more:
-            seconds = max(0, self._outlet.deadline - time.monotonic())
-            ready = dict(poller.poll(None if seconds == math.inf else 1000 * min(seconds, 60)))
+            ready = dict(poller.poll(_milliseconds_until(self._outlet.deadline)))
             with self._lock:
                 if self._woken in ready:
                     os.read(self._woken, _CHUNK)
@@ -259,32 +267,35 @@ class Relay:
         self._read += len(data)
         self._observe(data)
         self.last_read = time.monotonic()
-        enlarge_for_flood(self._pipe, size, _CHILD_PIPE)
         if size > _MEMORY:
+            enlarge_for_flood(self._pipe, size, _CHILD_PIPE)
             # Copying all of a flood would double the cost of relaying it.
-            self._remember(self._tail[-_OVERLAP:] + data[:_OVERLAP], _OVERLAP)
-            self._remember(data, size - _OVERLAP)
+            self._search(self._tail[-_OVERLAP:] + data[:_OVERLAP], _OVERLAP)
+            self._search(data, size - _OVERLAP)
+            self._tail[:] = data[-_MEMORY:]
         else:
-            self._remember(self._tail + data, size)
+            # In place, because a progress bar comes in many small pieces.
+            self._tail += data
+            self._search(self._tail, size)
+            del self._tail[:-_MEMORY]
         return True
 
-    def _remember(self, recent: bytes, added: int) -> None:
-        """Keeps the end of the output. The last ``added`` bytes are new."""
-        self._keep_traceback(recent, len(recent) - added)
+    def _search(self, recent: bytes | bytearray, added: int) -> None:
+        """Looks for the awaited text and for tracebacks. The last ``added`` bytes are new.
+
+        A launcher prints a traceback of its own after a rank's crash, so both are kept.
+        """
         if self._awaited and self._awaited[0] in recent:
             announce, self._awaited = self._awaited[1], None
             announce()
-        self._tail = recent[-_MEMORY:]
-
-    def _keep_traceback(self, recent: bytes, new: int) -> None:
-        """A launcher prints a traceback of its own after a rank's crash, so both are kept."""
+        new = len(recent) - added
         fresh = max(0, new - _OVERLAP // 8)
         # Looking for one byte is many times faster than for a phrase.
         may_have_one = recent.find(b"(", fresh) >= 0
         for phrase, kept in self._kept.items():
             start = recent.rfind(phrase, fresh) if may_have_one else -1
             if start >= 0:
-                self._kept[phrase] = recent[start : start + _MEMORY]
+                self._kept[phrase] = bytes(recent[start : start + _MEMORY])
                 self.traceback_at = self.last_read if phrase == _TRACEBACK else self.traceback_at
             elif kept:
                 self._kept[phrase] += recent[new : new + _MEMORY - len(kept)]
