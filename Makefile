@@ -72,7 +72,8 @@ findings: test-setup
 benchmarks: test-setup
 	$(TOX) -e original
 	$(TOX) -e core,stock,sdk3,mxnet,tensorflow,torch -- --version
-	$(ENVS)/torch/bin/python benchmarks/cost.py
+	$(ENVS)/torch/bin/python benchmarks/cost.py 1 6
+	$(ENVS)/torch/bin/python benchmarks/cost.py 2 10
 	@for name in one_host helpers relay idle fetch install sync mpi_hello mpi_output mpi_failure link sdk sharing; do \
 		$(ENVS)/core/bin/python benchmarks/$$name.py || exit; done
 	$(ENVS)/mxnet/bin/python benchmarks/frameworks.py mxnet

@@ -2,10 +2,12 @@
 
 Two equal jobs are alive at once, one of them with no launcher. They take turns of four steps, so
 that the machine's changing speed touches both alike. Each pair is started anew, because each
-process has a speed of its own. Usage: cost.py [PAIRS [TURNS]]
+process has a speed of its own. The job's two ranks are on HOSTS hosts, one or two.
+Usage: cost.py HOSTS [PAIRS [TURNS]]
 """
 
 import contextlib
+import functools
 import statistics
 import sys
 import time
@@ -17,7 +19,7 @@ PAIRS, TURNS, WARM_UP = 10, 80, 16
 SCRIPT = """
     import os, sys, time, torch, transformers
     class Turns(transformers.TrainerCallback):
-        done, go = open("/opt/ml/done", "wb", 0), open("/opt/ml/turn", "rb", 0)
+        done, go = open("/opt/ml/done" + os.environ["LOCAL_RANK"], "wb", 0), open("/opt/ml/turn" + os.environ["LOCAL_RANK"], "rb", 0)
         clocks = [time.pthread_getcpuclockid(thread) for thread, frame in sys._current_frames().items() if "/inject/" in frame.f_code.co_filename]
         before = 0
         def on_step_end(self, args, state, control, **_):
@@ -37,13 +39,17 @@ SCRIPT = """
     transformers.Trainer(Model(256, 256), arguments, train_dataset=rows, callbacks=[Turns()]).train()
 """  # noqa: E501
 VARIABLES = {"GLOO_SOCKET_IFNAME": "eth0", "PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1"}
-_PIPES = ["sh", "-c", 'mkfifo /opt/ml/turn /opt/ml/done; echo piped; exec "$@"', "pipes"]
+_PIPES = ["sh", "-c", '(cd /opt/ml; mkfifo turn0 turn1 done0 done1); echo piped; exec "$@"', "-"]
 
 
-def by_hand(host):
-    rank = f"RANK={int(host != LEADER)} WORLD_SIZE=2 LOCAL_RANK=0 LOCAL_WORLD_SIZE=1"
-    leader = f"MASTER_ADDR={LEADER} MASTER_PORT=7777 PYTHONUNBUFFERED=1"
-    return [*_PIPES, "env", *rank.split(), *leader.split(), sys.executable, "t.py"]
+def by_hand(hosts, host):
+    leader, each = LEADER if hosts == 2 else host, 2 // hosts
+    common = f"MASTER_ADDR={leader} MASTER_PORT=7777 WORLD_SIZE=2 LOCAL_WORLD_SIZE={each}"
+    ranks = (
+        f"{common} RANK={local + (host != leader)} LOCAL_RANK={local} {sys.executable} -u t.py &"
+        for local in range(each)
+    )
+    return [*_PIPES, "sh", "-c", " ".join([*ranks, "wait"])]
 
 
 class Contender:
@@ -51,11 +57,13 @@ class Contender:
 
     def __init__(self, job, stack):
         job.wait_for("piped")
-        self.done = [stack.enter_context(job.path(h, "done").open()) for h in job.names]
-        self.go = [stack.enter_context(job.path(h, "turn").open("wb", 0)) for h in job.names]
+        ranks = [(host, local) for host in job.names for local in range(2 // len(job.names))]
+        self.done = [stack.enter_context(job.path(h, f"done{n}").open()) for h, n in ranks]
+        self.go = [stack.enter_context(job.path(h, f"turn{n}").open("wb", 0)) for h, n in ranks]
         assert all(pipe.readline() for pipe in self.done), job.logs
         processes = [process for host in job.hosts.values() for process in host.processes()]
         self.ranks = [process for process in processes if "t.py" in process.cmdline()]
+        assert len(self.ranks) == 2
         self.launchers = [process for process in processes if process not in self.ranks]
         self.turns = []
 
@@ -73,12 +81,14 @@ class Contender:
         return map(sum, zip(*self.turns[WARM_UP:]))
 
 
-def pair(number, turns):
+def pair(hosts, number, turns):
     given = settings(distribution="direct", autosave=True)
+    given["sagemaker_mpi_num_of_processes_per_host"] = 2 // hosts
+    commands = (lambda _: [*_PIPES, TRAIN], functools.partial(by_hand, hosts))
     with contextlib.ExitStack() as stack:
         jobs = [
-            stack.enter_context(started_job({"t.py": SCRIPT}, given, 2, command, VARIABLES))
-            for command in (lambda _: [*_PIPES, TRAIN], by_hand)[:: (-1) ** number]
+            stack.enter_context(started_job({"t.py": SCRIPT}, given, hosts, command, VARIABLES))
+            for command in commands[:: (-1) ** number]
         ]
         ours, floor = [Contender(job, stack) for job in jobs][:: (-1) ** number]
         for _ in range(WARM_UP + turns):
@@ -88,15 +98,15 @@ def pair(number, turns):
     assert sampling and launchers
     return {
         "Sampling, of a core for each rank": sampling / wall / 2,
-        "The launcher's processes, of a core for each host": launchers / wall / 2,
+        "The launcher's processes, of a core for each host": launchers / wall / hosts,
         "Both, of the CPU time of the job with no launcher": (sampling + launchers) / bare,
         "The ranks' own threads, against those with no launcher": (ranks - sampling) / bare - 1,
     }
 
 
 if __name__ == "__main__":
-    pairs, turns = [*map(int, sys.argv[1:]), *(PAIRS, TURNS)[len(sys.argv) - 1 :]]
-    results = [pair(number, turns) for number in range(pairs)]
+    hosts, pairs, turns = [*map(int, sys.argv[1:]), *(PAIRS, TURNS)[len(sys.argv) - 2 :]]
+    results = [pair(hosts, number, turns) for number in range(pairs)]
     for name in results[0]:
         values = [100 * result[name] for result in results]
         error = 2 * statistics.stdev(values) / len(values) ** 0.5
