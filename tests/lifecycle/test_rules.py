@@ -21,7 +21,7 @@ from trainlaunch.cluster import messages as m
 from trainlaunch.host.attempt import EXAMINE_SECONDS, Host
 from trainlaunch.host.interface import OutputTimes
 from trainlaunch.host.lifecycle import Phase
-from trainlaunch.host.machine import Loop
+from trainlaunch.host.loop import Loop
 from trainlaunch.inject import control
 from trainlaunch.model.settings import Settings
 

@@ -1,16 +1,13 @@
-"""The loop, and the machine that does what the life cycle decides.
+"""The machine that does what the life cycle decides.
 
-Neither decides anything. Whatever may take long goes to a thread, so that a stop never waits.
+It decides nothing itself. Whatever may take long goes to a thread, so that a stop never waits.
 """
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import os
-import queue
 import signal
-import time
 from functools import partial
 from typing import TYPE_CHECKING, Callable, Mapping, Protocol, Sequence, TypeVar
 
@@ -32,6 +29,7 @@ if TYPE_CHECKING:
     from trainlaunch.cluster.messages import Inspect, Invitation, Member, ToCoordinator
     from trainlaunch.diagnosis.stacks import Inspection
     from trainlaunch.host.attempt import Child, Host
+    from trainlaunch.host.loop import Loop
     from trainlaunch.host.pythons import Python
     from trainlaunch.host.variables import Variables
     from trainlaunch.inject.control import LaunchRequested
@@ -49,34 +47,6 @@ T = TypeVar("T")
 _TICK_SECONDS, _STOPPING_TICK_SECONDS = 1, 0.5
 # Only polling can tell when a process that is not our child has ended.
 _POLL_SECONDS = 0.02
-
-
-class Loop:
-    """Makes the calls that other threads post, one at a time, and keeps the life cycles' time."""
-
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self.calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._clock = clock
-        #: Added to the clock, it gives a time of day that never jumps.
-        self.epoch = time.time() - clock()
-
-    def now(self) -> float:
-        return self.epoch + self._clock()
-
-    def run(self, machine: RealMachine) -> Outcome:
-        machine.lifecycle.step(self.now(), machine.lifecycle.on_begin)
-        while not machine.lifecycle.outcome:
-            machines, call = [*machine.launches, machine], None
-            due = min(one.lifecycle.next_deadline for one in machines)
-            patience = min(due - self.now(), *(one.tick_seconds for one in machines))
-            with contextlib.suppress(queue.Empty):
-                call = self.calls.get(timeout=max(0, patience))
-            # First, so that nothing is judged on stale news of the output.
-            for one in machines:
-                one.lifecycle.step(self.now(), one.lifecycle.on_tick, one.tick())
-            if call:
-                call()
-        return machine.lifecycle.outcome
 
 
 class Preparation(Protocol):

@@ -135,7 +135,8 @@ class Job:
         from trainlaunch.cluster.claims import Claims
         from trainlaunch.cluster.link import Link, join
         from trainlaunch.host.attempt import Host
-        from trainlaunch.host.machine import Loop, RealMachine
+        from trainlaunch.host.loop import Loop
+        from trainlaunch.host.machine import RealMachine
 
         env, hosts = self.env, self.tied_hosts
         wants_model = self.parts.expects_model and (
