@@ -384,7 +384,7 @@ class Link:
             before = moment
             for key, _ in ready:
                 # An earlier event of this batch may have retired the socket.
-                if key is ready[0][0] or self.selector.get_map().get(key.fd) is key:
+                if self.selector.get_map().get(key.fd) is key:
                     key.data()
             if self.now >= self.next_tick and not self.finished:
                 self.next_tick = self.now + self.on_tick()

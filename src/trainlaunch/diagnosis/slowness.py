@@ -14,6 +14,7 @@ from statistics import median
 from typing import Callable, Iterator, Mapping, Sequence
 
 from trainlaunch.diagnosis.tallies import WAITS, Tally, added, share, share_where
+from trainlaunch.inject.control import SAMPLES_A_SECOND
 from trainlaunch.model.errors import duration, size_in_words
 from trainlaunch.model.events import Topic
 from trainlaunch.model.profile import Doing, RankProfile, Spot
@@ -21,8 +22,8 @@ from trainlaunch.model.record import Record
 
 # A slow rank works this much more of its time than the others, and this many times as much.
 _LEAST_GAP, _LEAST_RATIO = 0.2, 1.7
-# And the gap is this many standard errors, at so many samples a second.
-_LEAST_ERRORS, _SAMPLES_A_SECOND = 5, 6
+# And the gap is this many standard errors.
+_LEAST_ERRORS = 5
 _MOST_PASSING = 0.05
 _LARGE_LOADING, _LARGE_CHORE = 0.4, 0.35
 # Samples cannot count visits that are shorter than this many seconds.
@@ -102,7 +103,7 @@ def _busy(profile: RankProfile) -> float:
 
 def _stands_out(suspect: Tally, others: Sequence[Tally]) -> bool:
     own, usual = _busy(suspect.whole), median(_busy(other.whole) for other in others)
-    samples = _SAMPLES_A_SECOND * suspect.whole.seconds
+    samples = SAMPLES_A_SECOND * suspect.whole.seconds
     error = math.sqrt(max(0, own * (1 - own) + usual * (1 - usual)) / samples)
     gaps = (
         _busy(half) - median(_busy(other.halves[number]) for other in others)

@@ -27,6 +27,9 @@ NO_SIGNAL = getattr(_socket, "MSG_NOSIGNAL", 0)
 #: The 64-bit words of the memory that comes with ``CounterShared``. The Python writes the first.
 CALLS, IS_STOPPING, LAST_CALL, COUNTER_WORDS = range(4)
 
+#: How often a watcher samples its Python's stack, on average.
+SAMPLES_A_SECOND = 6
+
 
 class Message:
     """The base of all messages."""

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from types import FrameType
     from typing import Any
 
-_MEAN_SECONDS = 1 / 6
+_MEAN_SECONDS = 1 / control.SAMPLES_A_SECOND
 # Steps of this size through the pauses fall in with no loop's rhythm.
 _GOLDEN_RATIO = 0.6180339887
 # It stops by itself if the launcher does not ask again. That bounds its memory.
