@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from harness import poll, write_files
+from harness import poll, settings, write_files
 from local_run import LocalRun
 from reports import save, stored, train_report
 from trainlaunch.model.profile import StepCount
@@ -69,6 +69,13 @@ def test_a_run_in_the_same_folder_keeps_the_report_of_the_killed_one(solo):
     assert job.run().status == 0
     text = train_report(job.base / "output").stdout
     assert text.startswith("The job succeeded after 1 interruption\n")
+
+
+def test_the_launchers_warnings_are_in_the_report(solo):
+    job = solo({"t.py": ""}, settings(restart_on_hang=True)).run()
+    assert job.status == 0
+    _, _, warnings = train_report(job.base / "output").stdout.partition("The launcher's warnings:")
+    assert "restart_on_hang has no effect without max_restarts" in warnings
 
 
 def test_old_reports_without_a_result_are_no_success(tmp_path):
