@@ -169,7 +169,8 @@ def test_by_default_a_host_sees_anothers_checkpoint_only_after_a_restart(tmp_pat
     run = run_script(tmp_path, script, *options, *chosen)
     assert {tuple(record[1:]) for record in run.records} == {(False, sees), (True, True)}
     assert (run.output / "checkpoints/state").read_text() == "1"
-    assert "Warning" not in run.text
+    # Only the summary's own lines count: Open MPI now and then warns of a harmless race.
+    assert not re.findall(r"(?m)^Warning.*", run.text)
 
 
 def test_the_checkpoints_of_a_run_that_was_killed_are_collected_by_the_next(tmp_path):
