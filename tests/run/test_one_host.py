@@ -87,6 +87,14 @@ def test_mistakes_are_named(tmp_path, words, status, message):
     assert (done.returncode, message in done.stderr) == (status, True), done.stderr
 
 
+@pytest.mark.parametrize(("distribution", "started"), [("none", 1), ("direct", 2)])
+def test_a_number_of_processes_is_not_ignored_in_silence(tmp_path, distribution, started):
+    write_files(tmp_path, FILES)
+    done = run_here(tmp_path, "t.py", "--distribution", distribution, "--processes-per-host", "2")
+    assert (done.returncode, done.stdout.count("RECORD")) == (0, started)
+    assert ("--processes-per-host does nothing" in done.stderr) == (started == 1), done.stderr
+
+
 def test_a_script_for_sagemaker_gets_its_paths_and_none_of_awss_tuning(tmp_path):
     write_files(tmp_path, {**FILES, "data/rows.csv": "1", "one.csv": "2"})
     image = {

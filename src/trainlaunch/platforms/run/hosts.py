@@ -15,7 +15,11 @@ from trainlaunch.platforms.base import Platform
 from trainlaunch.platforms.run import environment
 from trainlaunch.platforms.run.membership import ALONE, Membership, Signs, from_signs
 from trainlaunch.platforms.run.request import RunRequest
-from trainlaunch.platforms.sagemaker.toolkit import DISTRIBUTIONS, SageMakerEnvironment
+from trainlaunch.platforms.sagemaker.toolkit import (
+    DISTRIBUTIONS,
+    SageMakerEnvironment,
+    check_process_count,
+)
 
 log = logging.getLogger("trainlaunch")
 
@@ -109,6 +113,8 @@ class PlainHosts(Platform):
                 f"them, add --name {request.job_name}. To start afresh, give another name."
             )
         environment.make_folders(env, request)
+        if env.is_leader and request.processes_per_host:
+            check_process_count(env)
         if env.is_leader and not request.output:
             log.info("The results go to %s", env.output_dir)
 

@@ -20,6 +20,8 @@ from trainlaunch.platforms.sagemaker.takeover import REPLACED_PATH_VARIABLE
 from trainlaunch.runners import base
 from trainlaunch.system.programs import is_bundle, is_installed
 
+log = logging.getLogger("trainlaunch")
+
 NAME = "sagemaker"
 SECONDS_UNTIL_KILL = 120
 DEFAULT_GROUP = "homogeneousCluster"
@@ -41,6 +43,13 @@ DISTRIBUTIONS = {
     "pytorch_ddp": f"{_OWN_RUNNERS}:PyTorchDDPRunner",
     "smdataparallel": f"{_OWN_RUNNERS}:DataParallelRunner",
     "pytorch_xla": f"{_OWN_RUNNERS}:XLARunner",
+}
+# These choose their number of processes themselves.
+_WITHOUT_PROCESS_COUNT = {
+    "multi_worker_mirrored_strategy",
+    "parameter_server",
+    "pytorch_xla",
+    "ray",
 }
 #: AWS's container packages, whose work we do when they are not installed, and their frameworks.
 CONTAINERS = {
@@ -261,6 +270,14 @@ def job_variables(env: SageMakerEnvironment) -> dict[str, str]:
 def checkpoint_variable(env: Environment) -> dict[str, str]:
     """Names the checkpoints' folder. AWS sets no such variable, so jobs may have their own."""
     return {"SM_CHECKPOINT_DIR": env.variables.get("SM_CHECKPOINT_DIR") or env.checkpoint_dir}
+
+
+def check_process_count(env: Environment) -> None:
+    """Warns if --processes-per-host, which has been given, does nothing."""
+    if not env.distributions:
+        log.warning("--processes-per-host does nothing without a --distribution, such as direct")
+    elif _WITHOUT_PROCESS_COUNT.issuperset(env.distributions):
+        log.warning("--processes-per-host does nothing for %s", env.distributions[0])
 
 
 def _options(raw: Mapping[str, Any], variables: Mapping[str, str]) -> Options:

@@ -8,7 +8,6 @@ import os
 import re
 
 from trainlaunch.diagnosis.masking import Masker
-from trainlaunch.model.environment import Environment
 from trainlaunch.model.errors import counted
 from trainlaunch.platforms.sagemaker.toolkit import KEYS
 from trainlaunch.tools.local import gpus
@@ -16,22 +15,6 @@ from trainlaunch.tools.local.hosts import Hosts
 from trainlaunch.tools.local.layout import Inputs
 
 log = logging.getLogger("trainlaunch")
-
-# These choose their number of processes themselves.
-_WITHOUT_PROCESS_COUNT = {
-    "multi_worker_mirrored_strategy",
-    "parameter_server",
-    "pytorch_xla",
-    "ray",
-}
-
-
-def check_process_count(env: Environment) -> None:
-    """Warns if --processes-per-host, which has been given, does nothing."""
-    if not env.distributions:
-        log.warning("--processes-per-host does nothing without a --distribution, such as direct")
-    elif _WITHOUT_PROCESS_COUNT.issuperset(env.distributions):
-        log.warning("--processes-per-host does nothing for %s", env.distributions[0])
 
 
 def describe_replay(inputs: Inputs, cluster: Hosts, options: argparse.Namespace) -> None:

@@ -15,6 +15,7 @@ from typing import Callable, Iterator, Sequence
 
 from trainlaunch.model.errors import LaunchError, counted, using
 from trainlaunch.model.hyperparameters import decode
+from trainlaunch.platforms.sagemaker.toolkit import check_process_count
 from trainlaunch.tools.local import caveats, checkpoints, workspace
 from trainlaunch.tools.local.cache import Cache
 from trainlaunch.tools.local.channels import Channels
@@ -182,7 +183,7 @@ def _lay_out(layout: Layout, inputs: Inputs, options: argparse.Namespace) -> Non
     layout.make()
     # A runner of the user's own may do anything with the number.
     if options.processes_per_host and inputs.launcher == _TRAIN:
-        caveats.check_process_count(layout.environment(inputs.job.hosts[0]))
+        check_process_count(layout.environment(inputs.job.hosts[0]))
 
 
 @contextlib.contextmanager
