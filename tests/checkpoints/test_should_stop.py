@@ -85,6 +85,76 @@ def test_behind_a_wrapper_and_with_no_distribution(cluster, wrapper):
     assert not job.count("went on")
 
 
+def stopped_behind(solo, wrapper, script):
+    job = solo({"run.sh": wrapper, "t.py": script}).start()
+    job.out.wait_for("underway")
+    job.process.terminate()
+    return job.wait()
+
+
+@pytest.mark.parametrize("shell", ["bash", "sh"])
+@pytest.mark.parametrize("waits", ["wait $job", "wait $job; wait $job", "wait"])
+def test_a_trap_does_not_kill_a_thread_that_calls_it(solo, shell, waits):
+    wrapper = f"#!/bin/{shell}\ntrap 'kill $job' TERM; python t.py & job=$!; {waits}"
+    script = """
+        import threading, time, trainlaunch
+        def train():
+            trainlaunch.should_stop()
+            print("underway", flush=True)
+            while not trainlaunch.should_stop():
+                time.sleep(0.01)
+            time.sleep(0.3)  # The save.
+            print("saved")
+        threading.Thread(target=train).start()
+    """
+    job = stopped_behind(solo, wrapper, script)
+    assert (job.process.returncode, "saved" in job.out.text) == (0, True), job.err.text
+
+
+@pytest.mark.parametrize(
+    "later", ["threading.Thread(target=save).start()", "atexit.register(save)"]
+)
+def test_a_save_that_is_killed_after_the_programs_last_line_is_no_success(solo, later):
+    script = f"""
+        import atexit, os, signal, threading, time
+        def save():
+            if threading.current_thread() is not threading.main_thread():
+                threading.main_thread().join()
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(30)
+        signal.signal(signal.SIGTERM, lambda *_: exit())
+        try:
+            print("underway", flush=True)
+            time.sleep(200)
+        finally:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            {later}
+    """
+    wrapper = "#!/bin/bash\ntrap : TERM; python t.py & job=$!; wait $job; wait $job"
+    assert stopped_behind(solo, wrapper, script).process.returncode == 143
+
+
+def test_a_stop_that_a_wrapper_passes_on_while_python_shuts_down_does_no_harm(solo):
+    script = """
+        import time, trainlaunch
+        class Slow:  # Python has dropped its handlers by the time that it frees this.
+            def __del__(self, open=open):
+                open("exiting", "w").close()
+                open("passed").close()
+        trainlaunch.should_stop()
+        print("underway", flush=True)
+        while not trainlaunch.should_stop():
+            time.sleep(0.01)
+        slow = Slow()
+    """
+    wrapper = """#!/bin/bash
+        mkfifo exiting passed
+        trap ': < exiting; kill $job; exec 3<> passed' TERM
+        python t.py & job=$!; wait $job; wait $job; echo "status $?"
+    """
+    assert stopped_behind(solo, wrapper, script).out.text.splitlines()[-1] == "status 0"
+
+
 def test_under_a_training_module(cluster):
     container = "from sagemaker_training import entry_point, runner\ndef main(): entry_point.run('/opt/ml/code', 't.py', [], runner_type=runner.MPIRunnerType)"
     variables = {"SAGEMAKER_TRAINING_MODULE": "container:main", "PYTHONPATH": "/opt/ml/code"}

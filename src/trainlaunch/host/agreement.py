@@ -11,7 +11,11 @@ from typing import Iterable, Sequence
 from trainlaunch.cluster.messages import Calls, CallsCounted
 from trainlaunch.host.attempt import Attempt
 from trainlaunch.inject.control import CounterShared
-from trainlaunch.model.facts import COUNTING, UNSEEN, Process
+from trainlaunch.model.facts import COUNTING, COUNTING_UNSHIELDED, UNSEEN, Process
+
+
+def _as_saver(caller: Process) -> Process:
+    return caller.replace(handler=COUNTING if caller.handler else COUNTING_UNSHIELDED)
 
 
 class Agreement:
@@ -54,7 +58,7 @@ class Agreement:
             and not (p.has_users_handler or caller.has_own_handler)
             and not (p.handler == UNSEEN and caller.has_handler)
         )
-        return [p.replace(handler=COUNTING) if p.pid in callers else p for p in processes], spared
+        return [_as_saver(p) if p.pid in callers else p for p in processes], spared
 
     def hold(self) -> None:
         """Has every caller wait at its next call, until it is known which is the last."""

@@ -68,6 +68,12 @@ class Python:
         return bool(self.ended and self.ended.has_failed)
 
     @property
+    def was_cut_short(self) -> bool:
+        """Of one that has gone: whether its program had succeeded, but not its way out."""
+        has_succeeded = bool(self.finished and not self.finished.status)
+        return has_succeeded and self.started.is_from_start and not self.is_exiting
+
+    @property
     def waits_for_peers(self) -> bool:
         """Whether it has joined a collective that at its exit waits for all the other ranks."""
         return self.process.collective in ("mpi", "kvstore")
@@ -171,6 +177,9 @@ class Pythons:
         if not python.ended and (crash or not (python.is_root or self._is_stopping())):
             number, frames = parse_crash(crash)
             self._ended(python, self._exit(python, number and -number).replace(crash_frames=frames))
+        elif self._is_stopping() and python.was_cut_short:
+            # A thread or an exit handler may have been saving, so its 0 vouches for nothing.
+            child.exits.forget(python.process.pid)
         elif ended := child.exits.get(python.process.pid):
             # Its parent learns of it only now. But a rank's peers have noticed long before.
             lag = LAUNCHER_SECONDS / 2 if ended.role is Role.RANK else 0

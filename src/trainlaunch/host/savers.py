@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Iterable, Sequence
 
 from trainlaunch.host.table import DAEMONS, ProcessTable
-from trainlaunch.model.facts import COUNTING, NATIVE, UNSEEN, Process, Role
+from trainlaunch.model.facts import COUNTING, COUNTING_UNSHIELDED, NATIVE, UNSEEN, Process, Role
 from trainlaunch.model.plan import Command
 from trainlaunch.model.record import Record
 
@@ -79,7 +79,10 @@ def _choose_savers(table: ProcessTable, ranks_elsewhere: bool) -> Choice:
         and not (ranks_elsewhere or table.feeds(savers, process))
     ]
     # A trap can run at once, and pass the signal on, only if its shell has no foreground to await.
-    has_trap = any(shell.handler for shell in shells) and all(s.in_background for s in savers)
+    # And it must not, if that would kill a saver.
+    has_trap = any(shell.handler for shell in shells) and all(
+        saver.in_background and saver.handler != COUNTING_UNSHIELDED for saver in savers
+    )
     signalled = [*savers, *shells] if has_trap else savers
     forwarded = [
         saver
@@ -178,7 +181,8 @@ def _saves(
         return True
     role = table.role(process)
     # What has started such a saver has no training of its own, and its handler may kill.
-    if process.is_python and process.handler != UNSEEN and COUNTING in (s.handler for s in below):
+    has_caller = any(saver.handler in (COUNTING, COUNTING_UNSHIELDED) for saver in below)
+    if process.is_python and process.handler != UNSEEN and has_caller:
         return False
     # PyTorch gives a data loader's workers a handler of its own, in C.
     if not process.handler or (role is Role.WORKER and process.handler in (NATIVE, UNSEEN)):

@@ -9,6 +9,7 @@ So a call costs two accesses to memory, in any thread and under any framework.
 from __future__ import annotations
 
 import array
+import atexit
 import contextlib
 import mmap
 import os
@@ -83,7 +84,7 @@ class CallCounter:
         before = signal.getsignal(signal.SIGTERM)
 
         def on_signal(number: int, frame: Any) -> None:
-            if self._words[control.IS_STOPPING] and self.pid == os.getpid():
+            if self._is_stopping():
                 return
             if callable(before):
                 before(number, frame)
@@ -91,7 +92,13 @@ class CallCounter:
                 signal.signal(number, signal.SIG_DFL)
                 os.kill(os.getpid(), number)
 
+        def on_exit() -> None:
+            # Python drops its handlers as it shuts down, which takes long with a framework.
+            if self._is_stopping():
+                signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
         signal.signal(signal.SIGTERM, on_signal)
+        atexit.register(on_exit)
         return True
 
     def tell(self, message: control.Message) -> None:
@@ -99,6 +106,10 @@ class CallCounter:
         with contextlib.suppress(OSError):
             self._socket.sendall(message.encode(), control.NO_SIGNAL)
             self._socket.recv(1)
+
+    def _is_stopping(self) -> bool:
+        """False in a forked child, which shares the memory but is no caller."""
+        return bool(self._words[control.IS_STOPPING]) and self.pid == os.getpid()
 
 
 class _SignalFlag:

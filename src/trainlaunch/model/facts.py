@@ -17,6 +17,8 @@ from trainlaunch.model.record import Record
 NATIVE, UNSEEN = "<native>", "<unseen>"
 #: Its value for a process that calls ``should_stop`` or autosaves. It counts as the user's.
 COUNTING = "should_stop"
+#: The same, for one that the signal would kill, as when it calls from a thread.
+COUNTING_UNSHIELDED = "should_stop, unshielded"
 
 
 class Role(str, enum.Enum):
