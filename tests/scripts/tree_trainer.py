@@ -14,21 +14,22 @@ import mpi4py.run  # noqa: F401  A framework, which brings the watcher.
 rank, event, stops = os.environ.get("RANK", "0"), os.environ["EVENT"], []
 
 
-def load(ready):
+def load(parent, ready):
     """Like PyTorch's, it has a handler that is set in C, and ends when its parent has."""
-    libc, parent = ctypes.CDLL(None), os.getppid()
+    libc = ctypes.CDLL(None)
     libc.signal(signal.SIGTERM, libc._exit)
-    ready.set()
+    ready.release()
     while os.getppid() == parent:
         time.sleep(0.05)
 
 
 context, loaders = multiprocessing.get_context("fork"), []
 for _ in range(int(os.environ["LOADERS"])):
-    ready = context.Event()
-    loaders.append(context.Process(target=load, args=[ready], daemon=True))
+    # Unlike an Event's set, its release does not wait for a rank that has been killed.
+    ready = context.Semaphore(0)
+    loaders.append(context.Process(target=load, args=[os.getpid(), ready], daemon=True))
     loaders[-1].start()
-    ready.wait()
+    ready.acquire()
 for _ in range(int(os.environ["PROBES"])):
     subprocess.run([sys.executable, "-c", "import absent"])
 if os.environ["SAVES"] == "1":
