@@ -28,7 +28,17 @@ from trainlaunch.host.sampler import Sampler, task_name
 from trainlaunch.inject import SHELLS
 from trainlaunch.inject.control import StepFailed
 from trainlaunch.model.environment import Environment
-from trainlaunch.model.facts import ChildReport, Error, Exit, Fault, Frame, Process, Role, Task
+from trainlaunch.model.facts import (
+    ChildReport,
+    Error,
+    Exit,
+    Fault,
+    Frame,
+    Handling,
+    Process,
+    Role,
+    Task,
+)
 from trainlaunch.model.outcome import Sign, crash_signal, exit_code
 from trainlaunch.model.plan import Plan
 from trainlaunch.system.hardware import memory_limit
@@ -202,10 +212,10 @@ class Examination:
             task = task.replace(explanation=ray_errors.dead_process(self._stdout))
         top = top.replace(task=task)
         if not (top.has_words or top.children) and task.fault is Fault.ENDED:
-            top = self._with_printed_end(top, is_watched=bool(top.errors or below))
+            top = self._with_printed_end(top, below)
         return top
 
-    def _with_printed_end(self, top: Exit, *, is_watched: bool) -> Exit:
+    def _with_printed_end(self, top: Exit, below: Sequence[Exit]) -> Exit:
         """Reads the exception from the output, for a Python that no watcher has reported."""
         status = top.status or 0
         if crash_signal(status) and (noticed := re.findall(_CRASHED_RANK, self._stderr)):
@@ -219,11 +229,12 @@ class Examination:
                 crash_frames=top.crash_frames or tracebacks.parse_crash(self._crash)[1]
             )
         chain = tracebacks.parse_output(self._traceback)
-        if not chain or not status or self._has_gone_on:
+        # Anything may have printed it, such as a helper that the failed training has left behind.
+        if not chain or not status or self._has_gone_on or any(map(_is_trainers_crash, below)):
             return top
         is_last = (self._stderr.strip() or self._stdout).rstrip().endswith(chain[0].text)
         # Python exits 1 after an uncaught exception, which a watched one would have reported.
-        is_fatal = status == 1 and not is_watched
+        is_fatal = status == 1 and not (top.errors or below)
         is_reported = any(
             chain[0].text[:200] in self._mask(error.text)
             for one in self._inquiry.exits
@@ -321,6 +332,13 @@ def _folders(parent: Path) -> Iterator[Path]:
     with contextlib.suppress(OSError), os.scandir(parent) as entries:
         found = (Path(e.path) for e in itertools.islice(entries, _MOST_ENTRIES) if e.is_dir())
         yield from sorted(found)
+
+
+def _is_trainers_crash(ended: Exit) -> bool:
+    """Whether a rank or a trainer has crashed, and the script has not dealt with that."""
+    is_excused = {Handling.DETACHED, Handling.EXCUSED} & set(ended.handlings)
+    is_trainer = ended.speaks_for_a_rank or (ended.trains and ended.role is Role.PROGRAM)
+    return is_trainer and ended.has_crashed and not (ended.is_overcome or is_excused)
 
 
 def _is_echo(error: Error) -> bool:
